@@ -38,12 +38,16 @@ def write_atomically(path: Path, data: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _entry(key: str) -> Path:
+@cache
+def _folder(chosen: str | None) -> Path:
     # Slow to import, and a load from a fresh manifest never comes here.
     from platformdirs import user_cache_path
 
-    folder = os.environ.get("MALLOY_CACHE_DIR") or user_cache_path("dagster-malloy")
-    return Path(folder, digest(compiler_stamp(), key))
+    return Path(chosen or user_cache_path("dagster-malloy"))
+
+
+def _entry(key: str) -> Path:
+    return _folder(os.environ.get("MALLOY_CACHE_DIR")) / digest(compiler_stamp(), key)
 
 
 def _seal(path: Path, data: bytes) -> bytes:

@@ -57,6 +57,7 @@ class Bindings:
     placeholders: dict[str, Placeholder] = field(default_factory=dict)
     nodes: dict[str, Node] = field(default_factory=dict)
     """By id, the definitions that the placeholders refer to."""
+    _scans: dict[tuple[Placeholder, str], str | None] = field(default_factory=dict)
 
     def bind(self, sql: str) -> str:
         """Put in what the placeholders stand for."""
@@ -82,7 +83,9 @@ class Bindings:
             )
         if kind == "qualifier":
             return "" if rows else None
-        rows = rows or self._scan(placeholder, enclosed)
+        if not rows and (placeholder, enclosed) not in self._scans:
+            self._scans[placeholder, enclosed] = self._scan(placeholder, enclosed)
+        rows = rows or self._scans[placeholder, enclosed]
         if rows and read.in_sql:
             return f" {rows} AS {read.alias} " if read.alias else f" {rows} "
         return rows

@@ -16,6 +16,7 @@ from malloy_core.planner.queries import Planning, planned_sql
 from malloy_core.v8 import Isolate
 
 NO_SCHEMA = ("failed-to-fetch-table-schema", "invalid-table-path", "invalid-sql-source")
+_SPARE_QUERIES = 32
 _ids = itertools.count(1)
 
 
@@ -57,6 +58,8 @@ class Translator:
     def __init__(self, isolate: Isolate, amending: bool) -> None:
         self.isolate, self._amending, self._id = isolate, amending, next(_ids)
         self._models: dict[str, Translated] = {}
+        self._spare: dict[str, Translated] = {}
+        """The latest queries, whose claims are often asked for next. Whoever uses one takes it."""
 
     def close(self) -> None:
         self.isolate.call("close", self._id)
@@ -86,7 +89,11 @@ class Translator:
         last, disposable = link(), False
         for unit in program.units.values():
             if unit.url not in models and not is_compiled(unit.url):
-                model = models[unit.url] = self._define(program, unit, models, describe)
+                model = self._spare.pop(unit.url, None)
+                if model and not schemas_hold(model.schemas, describe):
+                    self._call(program, unit, "forget", model.id)
+                    model = None
+                model = models[unit.url] = model or self._define(program, unit, models, describe)
                 # Few queries are built upon, and thousands would fill V8's heap.
                 disposable = unit is last and method != "source"
                 if not disposable:
@@ -99,8 +106,11 @@ class Translator:
                 return self._call(program, last, method, model.id, last.name, *arguments)
 
             reply["planned"] = planned_sql(reply["query"]["sql"], bridge, planning)
-        if disposable:
+        if disposable and self._spare.setdefault(last.url, model) is not model:
             self._call(program, last, "forget", model.id)
+        for url in list(self._spare)[:-_SPARE_QUERIES]:
+            if oldest := self._spare.pop(url, None):
+                self._call(program, last, "forget", oldest.id)
         reply["amendments"] += model.amendments
         return reply, model.schemas
 

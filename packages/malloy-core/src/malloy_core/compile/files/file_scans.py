@@ -73,6 +73,8 @@ class FileScan:
         kind = kind.lower().replace("tsv", "csv")
         if not (kind := next((name for name in ("csv", "json", "parquet") if name in kind), "")):
             return Scan(written)
+        if kind == "parquet" and not (is_call or re.search(r"[*?[=]", self.location or "*")):
+            return Scan(written)  # One file, which states its own types.
         # It is worked out once for each version of the files, where that is known.
         files = [] if self.listed else self._files()
         versions = [(file, (s := Path(file).stat()).st_size, s.st_ctime_ns) for file in files]

@@ -295,3 +295,13 @@ def test_a_snapshot_may_have_more_than_half_the_columns_that_a_select_can(databa
         ("a", 2, two, None),
         ("b", 1, one, two),
     }
+
+
+def test_columns_outside_track_keep_the_values_with_which_a_version_began(database, run):
+    options = {"names": "k v seen", "strategy": Snapshot(("k",), track=("v",))}
+    one = run(("same", 1, 1), ("edit", 1, 1), **options)
+    two = run(("same", 1, 2), ("edit", 2, 2), **options)
+    assert history(database, "k v seen") == {
+        ("same", 1, 1, one, None),
+        *(("edit", 1, 1, one, two), ("edit", 2, 2, two, None)),
+    }

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 
 import msgspec
 
 from dagster_malloy_warehouses.adapter import Adapter
+from dagster_malloy_warehouses.build.column_types import cast_rows, require_whole_texts
 from dagster_malloy_warehouses.build.decisions import Build, decide
 from dagster_malloy_warehouses.build.layout import in_cluster_order
 from dagster_malloy_warehouses.build.planning import keeps_table, plan, spec_of
@@ -30,6 +31,10 @@ def stage(adapter: Adapter, build: Build, audited: bool = False) -> Iterator[Sta
     """
     build = plan(adapter, build)
     if build.source is None or build.source is adapter:
+        if build.query.column_types:
+            select, columns = adapter.select_with_columns(build.query)
+            require_whole_texts(adapter, build.query.column_types, subquery(select), columns)
+            build = _reading(adapter, build, subquery(select), columns)
         with _stage(adapter, build, audited) as staged:
             yield staged
         return
@@ -40,13 +45,13 @@ def stage(adapter: Adapter, build: Build, audited: bool = False) -> Iterator[Sta
         closing(Transfer(build.source, build.query, adapter)) as transfer,
         adapter.load_table(build.target, transfer.columns) as rows,
     ):
-        query = msgspec.structs.replace(build.query, sql=f"SELECT * FROM {rows}", order_by=())
-        build = replace(build, query=query)
+        build = _reading(adapter, build, rows, transfer.columns)
         spec = spec_of(adapter, build)
         if _loads_in_place(adapter, build, spec) and not audited:
             yield Staged(adapter, build, NewRows(spec, rows), transfer)
             return
         transfer.load(rows)
+        require_whole_texts(adapter, build.query.column_types, rows, transfer.columns)
         with _stage(adapter, build, audited, loaded=rows) as staged:
             yield staged
 
@@ -54,12 +59,16 @@ def stage(adapter: Adapter, build: Build, audited: bool = False) -> Iterator[Sta
 def result_columns(adapter: Adapter, source: Adapter, query: CompiledQuery) -> tuple[Column, ...]:
     """Return the columns that a query on `source` would store, and write nothing."""
     if source is adapter:
-        return adapter.select_with_columns(query)[1]
+        columns = adapter.select_with_columns(query)[1]
+    else:
+        from dagster_malloy_warehouses.build.transfer import Transfer
 
-    from dagster_malloy_warehouses.build.transfer import Transfer
-
-    with closing(Transfer(source, query, adapter)) as transfer:
-        return tuple(transfer.columns)
+        with closing(Transfer(source, query, adapter)) as transfer:
+            columns = transfer.columns
+    if not query.column_types:
+        return columns
+    nulls = subquery(adapter.nulls(columns))
+    return adapter.result_columns(cast_rows(adapter, query.column_types, nulls, columns))
 
 
 def trial_reads(adapter: Adapter, build: Build) -> list[str]:
@@ -91,6 +100,12 @@ def rehearse_change(adapter: Adapter, build: Build, rows: str | None, no_rows: s
         require_safe_rebuild(adapter, build, basis, NewRows(spec, subquery(spec.select)))
 
 
+def _reading(adapter: Adapter, build: Build, rows: str, columns: Sequence[Column]) -> Build:
+    """Return the build with a query that reads its rows from a relation."""
+    sql = cast_rows(adapter, build.query.column_types, rows, columns)
+    return replace(build, query=msgspec.structs.replace(build.query, sql=sql, order_by=()))
+
+
 def _spec_from(adapter: Adapter, build: Build, rows: str) -> TableSpec:
     query = msgspec.structs.replace(build.query, sql=f"SELECT * FROM {rows} AS {RESULT}")
     return spec_of(adapter, replace(build, query=query))
@@ -106,7 +121,8 @@ def _loads_in_place(adapter: Adapter, build: Build, spec: TableSpec) -> bool:
     """Tell whether nothing has to read the new rows before they are in the target."""
     mark = build.basis.mark
     keeps_rows = build.strategy.keeps_rows or (mark and mark.keeps_rows)
-    return adapter.loads_in_place and not (keeps_rows or spec.layout.cluster_by)
+    is_reshaped = spec.layout.cluster_by or build.query.column_types
+    return adapter.loads_in_place and not (keeps_rows or is_reshaped)
 
 
 @contextmanager

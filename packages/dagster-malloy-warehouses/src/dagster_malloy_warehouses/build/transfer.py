@@ -9,7 +9,9 @@ from itertools import chain
 import pyarrow as pa
 
 from dagster_malloy_warehouses.adapter import Adapter
+from dagster_malloy_warehouses.build.column_types import cast_rows
 from dagster_malloy_warehouses.relations import Target
+from dagster_malloy_warehouses.syntax import subquery
 from malloy_core.compile.types import CompiledQuery
 from malloy_core.errors import DatabaseError
 
@@ -34,6 +36,9 @@ class Transfer:
     def __init__(self, source: Adapter, query: CompiledQuery, destination: Adapter) -> None:
         self._source, self._query, self._destination = source, source.select(query), destination
         self._stream = source.stream(self._query, _BATCH_ROWS)
+        # A query that is derived from a seed's may select only some of its columns.
+        selected = {field.name for field in query.fields}
+        self._types = {name: to for name, to in query.column_types.items() if name in selected}
         try:
             first = next(self._stream)
             # Some databases put the model's names in lower case.
@@ -68,7 +73,13 @@ class Transfer:
         """Return the rows as SQL fit for a FROM clause, for a role that may create no table."""
         batches = self._converted(chain(filter(None, [self._first]), self._stream))
         rows = [row for batch in batches for row in batch.to_pylist()]
-        return self._destination.inline_rows().relation(self.columns, rows)
+        return self.as_stored(self._destination.inline_rows().relation(self.columns, rows))
+
+    def as_stored(self, rows: str) -> str:
+        """Return a relation that holds the rows, in the types that their table has."""
+        if not self._types:
+            return rows
+        return subquery(cast_rows(self._destination, self._types, rows, self.columns))
 
     def _converted(self, batches: Iterator[pa.RecordBatch]) -> Generator[pa.RecordBatch]:
         for batch in batches:
@@ -79,13 +90,13 @@ class Transfer:
 
 @contextmanager
 def loaded(source: Adapter, query: CompiledQuery, into: Adapter, target: Target) -> Iterator[str]:
-    """Hold a query's rows in a staging table of another database, and yield its name."""
+    """Hold a query's rows in a staging table of another database, and yield it as a relation."""
     with (
         closing(Transfer(source, query, into)) as transfer,
         into.load_table(target, transfer.columns) as rows,
     ):
         transfer.load(rows)
-        yield rows
+        yield transfer.as_stored(rows)
 
 
 def _plain(type_: pa.DataType) -> pa.DataType:

@@ -149,6 +149,8 @@ class CompiledQuery(Struct, frozen=True, omit_defaults=True):
     """The columns of the query's own `order_by:`. Empty if the order is Malloy's default."""
     tags: dict[str, Any] = {}
     """The query's own rendering tags, shaped like `Field.tags`."""
+    column_types: dict[str, str] = {}
+    """For a seed, the types that some columns are to have in its destination."""
     timezone: str | None = None
     zoned: tuple[str, ...] = ()
     """What in the query a session's time zone could affect, in words fit for a message: a

@@ -54,12 +54,15 @@ class Options(Struct, frozen=True, omit_defaults=True):
     on_change: Literal["rebuild", "keep"] = "rebuild"
     full_refresh: bool = True
     ignore: tuple[str, ...] = ()
+    track: tuple[str, ...] = ()
     valid_from: str = "valid_from"
     valid_to: str = "valid_to"
     updated_at: str | None = None
 
     # Where and how a table is stored
     into: str | None = None
+    column_types: dict[str, str] = {}
+    """For a seed, the types that some columns have in its destination, as SQL."""
     database: str | None = None
     cluster_by: tuple[str, ...] = ()
     indexes: tuple[tuple[str, ...], ...] = ()

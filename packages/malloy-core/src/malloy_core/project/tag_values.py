@@ -97,6 +97,12 @@ def _grants(value: Any) -> dict[str, tuple[str, ...]]:
     return {privilege.lower(): roles for privilege, roles in grants.items()}
 
 
+def _type(value: Any) -> str:
+    # A type is written into SQL, and cannot be quoted.
+    _require(re.fullmatch(r"[A-Za-z][\w. ]*(\([\w, ]+\))?[\w ]*(\[\])*", _name(value)))
+    return str(value)
+
+
 def _bounds(value: Any) -> tuple[str | None, str | None]:
     _require(isinstance(value, list))
     low, high = (None if _name(bound).lower() == "null" else bound for bound in value)
@@ -143,10 +149,12 @@ _PROPERTIES: dict[str, tuple[Callable[[Any], object], str]] = {
     "on_change": (_choice("rebuild", "keep"), "on_change=keep or rebuild"),
     "full_refresh": (_flag, "full_refresh=false"),
     "ignore": (_names, "ignore=[a, b]"),
+    "track": (_columns, "track=[a, b]"),
     "valid_from": (_name, "valid_from=NAME"),
     "valid_to": (_name, "valid_to=NAME"),
     "updated_at": (_name, "updated_at=COLUMN"),
     "into": (_name, "into=CONNECTION"),
+    "column_types": (_mapping(_type), 'column_types { zip="varchar(5)" }'),
     "cluster_by": (_names, "cluster_by=[a, b]"),
     "indexes": (_list(_columns), "indexes=[id, [a, b]]"),
     "grants": (_grants, "grants { select=[ROLE] }"),

@@ -15,6 +15,7 @@ _OF_ASSETS = {"group", "owners", "tags", "deps"}
 _OF_ROWS = {
     *("materialize", "partition_by", "local_time", "refresh", "watermark", "merge_key"),
     *("lookback", "on_change", "ignore", "valid_from", "valid_to", "updated_at", "into"),
+    *("track", "column_types"),
 }
 _OF_BUILDS = _OF_ROWS | {
     *("table", "schema", "database", "full_refresh", "cluster_by", "indexes", "grants"),
@@ -70,10 +71,12 @@ _CONDITIONS: list[tuple[tuple[str, ...], Callable[[Options], object], str]] = [
         "needs refresh=incremental or materialize=snapshot. Add one, or remove it",
     ),
     (
-        ("ignore", "valid_from", "valid_to", "updated_at"),
+        ("ignore", "track", "valid_from", "valid_to", "updated_at"),
         lambda o: o.materialize == "snapshot",
         "belongs to a snapshot. Add materialize=snapshot, or remove it",
     ),
+    (("track",), lambda o: not o.ignore, "already leaves out all other columns. Remove ignore"),
+    (("column_types",), lambda o: o.into, "belongs to a seed. Add into=CONNECTION, or cast"),
     (
         ("full_refresh",),
         lambda o: o.refresh == "incremental" or o.partition_by or o.materialize == "snapshot",

@@ -34,6 +34,8 @@ class Snapshot(Strategy):
     updated_at: str | None = None
     valid_from: str = "valid_from"
     valid_to: str = "valid_to"
+    track: tuple[str, ...] = ()
+    """If any are named, the other columns keep the values with which a version began."""
 
     name = "snapshot"
     keeps_rows = keeps_history = True
@@ -72,7 +74,8 @@ class Snapshot(Strategy):
         return f"{adapter.quote(self.valid_to)} IS NULL"
 
     def prepare(self, adapter: Adapter, query: CompiledQuery, spec: TableSpec) -> TableSpec:
-        for tag, names in (("merge_key", self.merge_key), ("ignore", self.ignore)):
+        named = {"merge_key": self.merge_key, "ignore": self.ignore, "track": self.track}
+        for tag, names in named.items():
             for name in names:
                 columns.tagged(adapter, spec.columns, tag, name)
         for tag, name in (("valid_from", self.valid_from), ("valid_to", self.valid_to)):
@@ -137,7 +140,9 @@ class Snapshot(Strategy):
         values = columns.missing(adapter, columns.after(adapter, stored, new, self.keys), period)
         ignored = [columns.tagged(adapter, new, "ignore", name) for name in self.ignore]
         updated_at = adapter.column_in(new, self.updated_at or "")
-        return History(adapter, basis.target, values, key, ignored, updated_at, *period)
+        tracked = [columns.tagged(adapter, new, "track", name) for name in self.track]
+        frozen = columns.missing(adapter, values, [*tracked, *key.columns]) if tracked else []
+        return History(adapter, basis.target, values, key, ignored, frozen, updated_at, *period)
 
     def require_fit(self, adapter: Adapter, basis: Basis, new: columns.Columns) -> None:
         what, stored = f'The history in "{basis.target}"', basis.columns

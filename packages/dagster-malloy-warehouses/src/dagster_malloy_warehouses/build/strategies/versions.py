@@ -26,6 +26,8 @@ class History:
     """All but `valid_from` and `valid_to`."""
     key: MergeKey
     ignored: Columns
+    frozen: Columns
+    """Those that are not compared at all."""
     updated_at: Column | None
     valid_from: Column
     valid_to: Column
@@ -102,7 +104,7 @@ class History:
 
         # Values that are one key may still differ: in case, or as a month does from 30 days.
         exact = (c for c in self.key.columns if adapter.family(c) not in (None, "text"))
-        untracked = [*self.ignored, *exact]
+        untracked = [*self.ignored, *self.frozen, *exact]
         tracked = [
             column for column in self.values if not adapter.column_in(untracked, column.name)
         ]

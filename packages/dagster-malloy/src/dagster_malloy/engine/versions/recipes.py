@@ -26,7 +26,7 @@ from malloy_core.errors import MalloyError
 
 _SHAPING_TAGS = (
     *("partition_by", "local_time", "refresh", "watermark", "merge_key"),
-    *("ignore", "valid_from", "valid_to", "updated_at"),
+    *("ignore", "valid_from", "valid_to", "updated_at", "track", "column_types"),
     *("into", "cluster_by", "indexes", "grants", "transient", "columns"),
 )
 

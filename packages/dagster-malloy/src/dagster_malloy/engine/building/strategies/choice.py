@@ -22,7 +22,7 @@ def strategy_of(
         return View()
     if tags.materialize == "snapshot":
         period = tags.valid_from, tags.valid_to
-        return Snapshot(tags.merge_key, tags.ignore, tags.updated_at, *period)
+        return Snapshot(tags.merge_key, tags.ignore, tags.updated_at, *period, tags.track)
     if tags.refresh:
         keeps = tags.on_change == "keep"
         return Incremental(tags.watermark, tags.merge_key, tags.lookback, keeps, tags.full_refresh)

@@ -1,0 +1,39 @@
+"""Gives a seed's columns the types that its tag `column_types` names."""
+
+from collections.abc import Mapping, Sequence
+
+from dagster_malloy_warehouses.adapter import Adapter
+from dagster_malloy_warehouses.build.strategies.columns import tagged
+from dagster_malloy_warehouses.syntax import RESULT
+from malloy_core.compile.types import Column
+from malloy_core.errors import DatabaseError
+
+
+def cast_rows(adapter: Adapter, types: Mapping[str, str], rows: str, of: Sequence[Column]) -> str:
+    """Return a SELECT of a relation's rows, with some of its columns in other types."""
+    if not (casts := _casts(adapter, types, of)):
+        return f"SELECT * FROM {rows}"
+    names = {column: adapter.quote(column.name) for column in of}
+    listed = (f"{casts[c]} AS {name}" if c in casts else name for c, name in names.items())
+    return f"SELECT {', '.join(listed)} FROM {rows} AS {RESULT}"
+
+
+def require_whole_texts(
+    adapter: Adapter, types: Mapping[str, str], rows: str, of: Sequence[Column]
+) -> None:
+    """Refuse a text that is too long for its type. A cast would cut it without a word."""
+    for name, type_ in types.items():
+        column = tagged(adapter, of, "column_types", name)
+        if "(" in type_ and adapter.family(column) == adapter.family(Column(name, type_)) == "text":
+            value = adapter.quote(column.name)
+            cut = f"LENGTH(CAST({value} AS {type_})) < LENGTH(RTRIM({value}))"
+            if count := adapter.count(f"{rows} AS {RESULT} WHERE {cut}"):
+                raise DatabaseError(
+                    f'"{name}" is too long for {type_} in {count} of the rows. Give it a wider '
+                    "type in the tag column_types."
+                )
+
+
+def _casts(adapter: Adapter, types: Mapping[str, str], of: Sequence[Column]) -> dict[Column, str]:
+    typed = {tagged(adapter, of, "column_types", n): t for n, t in types.items()}
+    return {c: f"CAST({adapter.quote(c.name)} AS {type_})" for c, type_ in typed.items()}

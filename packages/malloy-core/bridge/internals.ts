@@ -12,7 +12,7 @@ import { getSourceInfo } from "malloy-internal/lang/utils.js";
 import { correction } from "./patches.ts";
 
 export type { ir, LogMessage };
-export { references, text };
+export { namespaces, references, text };
 export * as grammar from "malloy-internal/lang/lib/Malloy/MalloyParser.js";
 export { SQLString } from "malloy-internal/lang/ast/sql-elements/sql-string.js";
 export {

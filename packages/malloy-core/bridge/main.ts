@@ -30,11 +30,13 @@ import "./levels/having.ts";
 import "./levels/nest-rows.ts";
 import "./levels/result-fields.ts";
 import "./numbers/stages.ts";
+import type { Column } from "./columns.ts";
 import { outline } from "./outline.ts";
 import { prune, shape } from "./partial.ts";
 import { suspend, withAmendments } from "./patches.ts";
 import { problemOf } from "./problems.ts";
 import { Translator } from "./translator.ts";
+import { typeOf, wordOf } from "./vocabulary.ts";
 
 // ANTLR spreads a token's characters into one call, so a long text overflows the stack too.
 const TOO_DEEP = "This nests or chains too deeply to compile, or has a text or SQL block of more " +
@@ -46,6 +48,8 @@ function dispatch(method: string, args: unknown[]): unknown {
   if (method === "outline") return outline(args[0] as string);
   if (method === "shape") return shape(args[0] as string);
   if (method === "prune") return prune(args[0] as string, args[1] as [number, number][]);
+  if (method === "wordOf") return wordOf(args[0] as string);
+  if (method === "typeOf") return typeOf(args[0] as string, args[1] as Column);
   if (method === "suspend") return suspend(args[0] as string | null);
   const id = args.shift() as number;
   if (method === "close") return { closed: translators.delete(id) };

@@ -37,15 +37,20 @@ _read = partial(TableRead, connection="", line=0, in_sql=True)
 """The caller knows the block's connection and line. Spans count from the start of the SQL."""
 
 
+def dialects_for(connection: str) -> list[str]:
+    """Return sqlglot's dialects, first any that the connection is named for."""
+    return sorted(_DIALECTS, key=lambda name: name not in connection.lower())
+
+
 def tables_in(sql: str, connection: str) -> tuple[list[TableRead], bool]:
     """Return the tables and files that are read, and whether that is known to be all of them.
 
     The manifest does not know a connection's dialect, so the first that accepts the SQL serves.
     """
-    for dialect in sorted(_DIALECTS, key=lambda name: name not in connection.lower()):
+    for dialect in dialects_for(connection):
         if tree := parse(sql, dialect):
             found = tree.find_all(exp.Table, bfs=False)
-            tables = (table for table in found if table.db or not _is_cte(table.name, table))
+            tables = (table for table in found if table.db or not is_cte(table.name, table))
             reads = [read for table in tables for read in _reads(table, sql, dialect)]
             return sorted(filter(None, reads), key=lambda read: read.span), None not in reads
     return [], False
@@ -216,7 +221,7 @@ def _parse(sql: str, dialect: str) -> exp.Query | None:
     return tree if isinstance(tree, exp.Query) else None
 
 
-def _is_cte(name: str, table: exp.Table) -> bool:
+def is_cte(name: str, table: exp.Expr) -> bool:
     """Whether a name means a CTE, where this table stands."""
     below: exp.Expr = table
     while (node := below.parent) is not None:
@@ -272,7 +277,7 @@ def _named_by_text(table: exp.Table, sql: str, dialect: str) -> Iterator[TableRe
     """Yield what DuckDB's `query_table` reads, which is known if it is given one literal name."""
     match table.this.expressions:
         case [text] if text.is_string and not (name := parse_table_name(text.name)).file:
-            if len(name.parts) > 1 or not _is_cte(name.parts[0], table):
+            if len(name.parts) > 1 or not is_cte(name.parts[0], table):
                 # The text needs no quotes around a keyword, and SQL does.
                 path = ".".join(exp.to_identifier(part, quoted=True).sql() for part in name.parts)
                 span = _span(text)

@@ -1,0 +1,185 @@
+"""A macro's body, with the places where arguments go and the names that could capture them."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Literal
+
+from sqlglot import exp
+
+from malloy_core.project.macros.definitions import Macro
+from malloy_core.project.macros.scopes import only_name, tables_around
+from malloy_core.project.macros.words import Sql, Word, is_enclosed, one_line, start_of
+from malloy_core.project.sql_blocks import is_cte
+
+MAX_EXPANSION = 100_000
+"""Characters, for one call. Macros that call each other can double in size at every step."""
+Role = Literal["expression", "table", "column"]
+STAND_IN = re.compile(r"_parameter_(\d+)_")
+"""What a body calls its parameters, so that they are told from the names in the macros it calls."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One use of a parameter."""
+
+    parameter: int
+    role: Role
+    depth: int = 0
+    """How many of the body's own queries have columns that a name could mean here."""
+    table: str = ""
+    """What qualifies the columns of the nearest, if it reads one table."""
+    aliases: frozenset[str] = frozenset()
+    """The names that it gives to other values."""
+
+
+@dataclass(frozen=True)
+class Template:
+    macro: Macro
+    words: tuple[Word, ...]
+    slots: Mapping[int, Slot]
+    """By their start."""
+    bound: Mapping[int, str]
+    """By their start, the words that are its own aliases, CTEs and lambda parameters, each with
+    what to write before a new name."""
+    tables: frozenset[str]
+    """The unqualified tables that it reads."""
+
+    def new_names(self, taken: set[str]) -> dict[str, str]:
+        """Return another name for each of its own that an argument uses."""
+        used = taken | {word.name for word in self.words}
+        names = {}
+        for name in sorted(taken & {w.name for w in self.words if w.start in self.bound}):
+            stem = name if name.isascii() and name.isidentifier() else "inner"
+            names[name] = next(new for n in count(1) if (new := f"{stem}_{n}") not in used)
+            used.add(names[name])
+        return names
+
+    def filled(self, values: Mapping[Slot, str], names: Mapping[str, str]) -> str:
+        """Return the body, in parentheses unless it is already a single term."""
+
+        def replaced(word: Word) -> Word:
+            if word.start in self.slots:
+                return word._replace(text=values[self.slots[word.start]])
+            if word.start in self.bound and word.name in names:
+                return word._replace(text=self.bound[word.start] + names[word.name])
+            return word
+
+        text = one_line(map(replaced, self.words))
+        return text if not self.macro.is_table and is_enclosed(self.words) else f"({text})"
+
+
+def with_stand_ins(macro: Macro, body: Sql) -> str:
+    """Return the body with `STAND_IN` for each use of a parameter."""
+    assert body.tree is not None
+    names, words = _names_in(body.tree), list(body.words)
+    numbers = {name.casefold(): number for number, name in enumerate(macro.parameters)}
+    own = {each.name.casefold() for each in body.tree.find_all(exp.TableAlias)}
+    tables = {each.name.casefold() for each in body.tree.find_all(exp.Table) if not each.alias}
+    lambdas = _lambda_words(body)
+    for at, word in enumerate(body.words):
+        if (number := numbers.get(word.text.casefold())) is None or word.start in lambdas:
+            continue
+        node, text = names.get(word.start), f"_parameter_{number}_"
+        if node is None:
+            is_use = _is_value(body.words, at)
+        elif isinstance(table := node.parent, exp.Table):
+            is_use = not (table.db or is_cte(node.name, table))
+            text += "" if table.alias else f" AS {word.text}"
+        elif _is_qualifier(node):
+            is_use = word.name not in own | tables
+        else:
+            is_label = (
+                isinstance(node.parent, exp.PropertyEQ | exp.Kwarg) and node.arg_key == "this"
+            )
+            is_use = not (
+                is_label or node.arg_key == "alias" or isinstance(node.parent, exp.TableAlias)
+            )
+        if is_use:
+            words[at] = word._replace(text=text)
+    return one_line(words)
+
+
+def template_of(macro: Macro, body: Sql) -> Template:
+    """Make the template of a body that has stand-ins, and calls no macro any more."""
+    assert body.tree is not None
+    names, slots = _names_in(body.tree), {}
+    for at, word in enumerate(body.words):
+        if found := STAND_IN.fullmatch(word.text):
+            after_dot = body.words[at - 1].text == "."
+            slots[word.start] = _slot(int(found[1]), names.get(word.start), after_dot, body)
+    tables = [each for each in body.tree.find_all(exp.Table) if each.name and not each.db]
+    read = (each.name.casefold() for each in tables if not is_cte(each.name, each))
+    return Template(
+        macro,
+        tuple(body.words[not macro.is_table :]),
+        slots,
+        dict(_bound(body, names)),
+        frozenset(name for name in read if not STAND_IN.fullmatch(name)),
+    )
+
+
+def _slot(parameter: int, node: exp.Identifier | None, after_dot: bool, body: Sql) -> Slot:
+    if after_dot or (node and node.arg_key == "using"):
+        return Slot(parameter, "column")
+    if node and isinstance(node.parent, exp.Table):
+        return Slot(parameter, "table")
+    around = list(tables_around(node)) if node else []
+    select = node.parent_select if node else None
+    table = only_name(around[0]) if around else None
+    aliases = frozenset(
+        each.alias.casefold()
+        for each in (select.selects if select else ())
+        if isinstance(each, exp.Alias) and each.this.name != f"_parameter_{parameter}_"
+    )
+    return Slot(
+        parameter, "expression", len(around), table.sql(body.dialect) if table else "", aliases
+    )
+
+
+def _bound(body: Sql, names: Mapping[int, exp.Identifier]) -> Iterator[tuple[int, str]]:
+    assert body.tree is not None
+    tables = [each for each in body.tree.find_all(exp.Table) if not each.alias]
+    own = {each.name.casefold() for each in (*body.tree.find_all(exp.TableAlias), *tables)}
+    yield from ((start, "") for start in _lambda_words(body))
+    for word in body.words:
+        if (node := names.get(word.start)) is None or node.name.casefold() not in own:
+            continue
+        if isinstance(table := node.parent, exp.Table) and node.arg_key == "this":
+            if not table.db and is_cte(node.name, table):
+                yield word.start, ""
+            elif not table.alias:
+                yield word.start, f"{word.text} AS "
+        elif _is_qualifier(node) or (isinstance(table, exp.TableAlias) and node.arg_key == "this"):
+            yield word.start, ""
+
+
+def _names_in(tree: exp.Query) -> dict[int, exp.Identifier]:
+    found = ((start_of(each), each) for each in tree.find_all(exp.Identifier))
+    return {start: each for start, each in found if start is not None}
+
+
+def _lambda_words(body: Sql) -> set[int | None]:
+    """Return the start of each parameter of a lambda, and of each use of one."""
+    assert body.tree is not None
+    return {
+        start_of(name)
+        for function in body.tree.find_all(exp.Lambda)
+        for name in function.find_all(exp.Identifier)
+        if name.name.casefold() in {each.name.casefold() for each in function.expressions}
+        and not (isinstance(name.parent, exp.Column) and name.parent.parts[0] is not name)
+    }
+
+
+def _is_qualifier(name: exp.Identifier) -> bool:
+    column = name.parent
+    return isinstance(column, exp.Column) and name.arg_key != "this" and column.parts[0] is name
+
+
+def _is_value(words: Sequence[Word], at: int) -> bool:
+    """Tell a parameter named `day` from the type, function or unit, where sqlglot keeps no name."""
+    before, after = words[at - 1].text, "".join(word.text for word in words[at + 1 : at + 2])
+    is_type = before.casefold() in ("as", "::") or after.startswith("'")
+    is_unit = before[0] in ")'0123456789" or words[at - 2].name == "interval"
+    return not (is_type or is_unit or after in ("(", ":"))

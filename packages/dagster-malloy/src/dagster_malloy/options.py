@@ -13,6 +13,7 @@ from dagster_malloy.engine.project_settings import find_settings
 from dagster_malloy.translator import MalloyTranslator
 from malloy_core.config import Config, database_named
 from malloy_core.errors import ConfigError, Wording
+from malloy_core.project.sql_links import Offered
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +65,13 @@ class LoadOptions(GraphOptions):
     def names_connection(self, connection: str) -> bool:
         keys = self.db_resource_key
         return connection in (keys if isinstance(keys, Mapping) else self.given_databases)
+
+    def offered(self, config: Config) -> Offered:
+        if isinstance(key := self.db_resource_key, str):
+            return Offered(
+                (), tuple(config.connections) if len(config.connections) == 1 else (key,)
+            )
+        return Offered(tuple(key)) if key else super().offered(config)
 
     def resource_key_for(self, connection: str) -> str | None:
         """Return the key of the database resource that serves a connection, if there is one."""

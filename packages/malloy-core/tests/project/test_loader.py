@@ -221,7 +221,7 @@ def test_an_edited_manifest_is_not_believed_and_a_newer_one_asks_for_an_upgrade(
     assert read_manifest(path) == manifest
     path.write_text(json.dumps(document).replace('"path": "a"', '"path": "c"'))
     assert read_manifest(path) is None
-    path.write_text(json.dumps({**document, "format_version": 3}))
+    path.write_text(json.dumps({**document, "format_version": 4}))
     with pytest.raises(ConfigError, match="Upgrade"):
         read_manifest(path)
 
@@ -231,7 +231,7 @@ def test_a_manifest_of_format_1_opens_whole(tmp_path):
     folder = shutil.copytree(Path(__file__).parents[1] / "format_1", tmp_path / "models")
     trusted = trust_project(Scope.of(folder), folder / "malloy_manifest.json")
     stored = json.loads((folder / "malloy_manifest.json").read_text())
-    assert json.loads(encode_manifest(trusted.manifest)) == {**stored, "format_version": 2}
+    assert json.loads(encode_manifest(trusted.manifest)) == {**stored, "format_version": 3}
     assert trusted.read("shop.malloy")
     assert node(trusted, "monthly", "shop.malloy").definition.options.partition_by == {"": "placed"}
 

@@ -14,6 +14,7 @@ from malloy_core.config import Config
 from malloy_core.errors import ConfigError, Wording, suggestion
 from malloy_core.project.loader import Project
 from malloy_core.project.manifest import Options
+from malloy_core.project.sql_links import Offered
 
 ExecutionMode = Literal["auto", "warehouse", "dataframe", "cli"]
 MaterializationMode = Literal["table", "view"]
@@ -92,6 +93,15 @@ def serving(given: GivenDatabases, connection: str, config: Config) -> object | 
     return given.get(connection) or (default if fits else None)
 
 
+def offered_by(given: GivenDatabases, config: Config) -> Offered:
+    """Return the connections of these databases. One with no name is called after its kind."""
+    names = list(config.connections)
+    if default := given.get(None):
+        names = [name for name in names if serving(given, name, config)]
+        names = names if len(names) == 1 else [database_kind(default)]
+    return Offered(tuple(filter(None, given)), tuple(names or ["duckdb"]))
+
+
 @dataclass(frozen=True)
 class GraphOptions:
     """The options that decide a project's graph. `load_malloy_assets` explains each."""
@@ -162,6 +172,10 @@ class GraphOptions:
     def names_connection(self, connection: str) -> bool:
         """Whether a database is given for this very connection, rather than one for all."""
         return connection in self.given_databases
+
+    def offered(self, config: Config) -> Offered:
+        """Return the connections that a SQL model with no `connection` tag may run on."""
+        return offered_by(self.given_databases, config)
 
     def blocks(self, tags: Options) -> bool:
         """Whether a check with these tags blocks. As in Dagster, a warning stops nothing."""

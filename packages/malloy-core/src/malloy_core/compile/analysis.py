@@ -46,7 +46,7 @@ def analyze(bindings: Bindings, reply: dict[str, Any], traces_sql: bool = False)
         for sql in blocks + fragments:
             functions |= sql_blocks.unknown_functions(sql, dialect)
             calls |= sql_blocks.called_names(sql, dialect)
-        query = _with_sql_steps(bindings, query, reply, dialect)
+        query = with_sql_steps(bindings, query, reply, dialect)
         code = sql_blocks.without_comments(str(code), dialect)
     return replace(
         query,
@@ -59,7 +59,7 @@ def analyze(bindings: Bindings, reply: dict[str, Any], traces_sql: bool = False)
     )
 
 
-def _with_sql_steps(
+def with_sql_steps(
     bindings: Bindings, query: CompiledQuery, reply: dict[str, Any], dialect: str
 ) -> CompiledQuery:
     """Add the groupings and totals in the SQL that the user wrote."""
@@ -175,7 +175,7 @@ def _with_origins(
     found: dict[Origin, list[Origin]] = {}
     for source, names in by_table.items():
         tokens = tokens_in(source.table, bindings.placeholders)
-        places = {token: _place(bindings, bindings.placeholders[token]) for token in tokens}
+        places = {token: place_of(bindings, bindings.placeholders[token]) for token in tokens}
         behind = {name: {(next(iter(places), source.table), name)} for name in names}
         if source.definition == "sql":
             from malloy_core.project.sql_blocks import trace_columns
@@ -195,7 +195,7 @@ def _with_origins(
     )
 
 
-def _place(bindings: Bindings, placeholder: Placeholder) -> Origin | None:
+def place_of(bindings: Bindings, placeholder: Placeholder) -> Origin | None:
     if placeholder.kind == "stored":
         node = bindings.nodes[placeholder.definition]
         return Origin(node.name, "", definition=node.id)

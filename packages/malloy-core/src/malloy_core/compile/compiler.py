@@ -20,6 +20,8 @@ from malloy_core.compile.files.file_scans import Databases
 from malloy_core.compile.givens import Givens
 from malloy_core.compile.linker import Program, first_step, steps_below
 from malloy_core.compile.placeholders import Placeholder, tokens_in
+from malloy_core.compile.sql_models import compile_sql
+from malloy_core.compile.sql_statements import SqlProgram
 from malloy_core.compile.translator import Describe, Need, Schemas, Translator, schemas_hold
 from malloy_core.compile.types import Column, CompiledQuery
 from malloy_core.errors import DatabaseError, ModelError
@@ -151,6 +153,8 @@ class Compiler:
     def _compile(
         self, method: str, node: Node, stored: Stored, givens: Givens, ad_hoc: bool = False
     ) -> CompiledQuery:
+        if node.definition.sql:
+            return self._compile_sql(method, node, stored, givens)
         program = partial(
             self.program_type,
             self,
@@ -206,6 +210,27 @@ class Compiler:
             before = self._before_file_amendments(method, node, new_program) or query.fingerprint
             cache.remember(key, before)
         return replace(query, unamended=before)
+
+    def _compile_sql(
+        self, method: str, node: Node, stored: Stored, givens: Givens
+    ) -> CompiledQuery:
+        program = SqlProgram(
+            self,
+            stored,
+            givens,
+            databases=self._catalog,
+            placeholders=self._placeholders,
+            nodes=self._nodes,
+            compile_malloy=partial(self.compile, stored=stored, givens=givens, ad_hoc=True),
+        )
+        method, *tagged = method.split("\n")
+        if method == "claims":  # Only the Malloy that it computes can rely on a key.
+            below = (each for each in program.computed(node) if not each.definition.sql)
+            claims = (claim for each in below for claim in self.claims(each, stored, givens))
+            return CompiledQuery("", node.runs_on or "", (), claims=tuple(claims))
+        is_model = node.definition.kind == "query" and not node.definition.options.check
+        traces = is_model and (self._traces(node) or bool(node.definition.options.partition_by))
+        return compile_sql(program, node, self._catalog.describe_query, traces, tagged or None)
 
     def _traces(self, node: Node) -> bool:
         """An incremental table must know which columns its watermark comes from."""

@@ -7,7 +7,15 @@ from msgspec.structs import replace
 from malloy_core.cache import digest
 from malloy_core.compile.linker import quote_name
 from malloy_core.project.graph import Edit, Node
-from malloy_core.project.manifest import Definition, Join, Kind, Reference, Span
+from malloy_core.project.manifest import (
+    Definition,
+    Join,
+    Kind,
+    Reference,
+    Span,
+    SqlFacts,
+    TableRead,
+)
 
 _SUBJECT = "checked rows"
 
@@ -15,13 +23,17 @@ _SUBJECT = "checked rows"
 def as_source(subject: Node) -> Node:
     """Return a source with the fields of a source or a query, for `Compiler.describe`."""
     name = f"fields of {subject.title}"
+    if subject.definition.sql:
+        return _in_sql(subject, "source", name)
     text = f"source: {quote_name(name)} is {quote_name(_SUBJECT)} extend {{}}"
     return _derived(subject, "source", name, [(0, 0, text)])
 
 
 def select(subject: Node, columns: Iterable[str]) -> Node:
     """Return the query for some columns or dimensions of a source or a query."""
-    listed = ", ".join(map(quote_name, dict.fromkeys(columns)))
+    listed = ", ".join(map(quote_name, names := tuple(dict.fromkeys(columns))))
+    if subject.definition.sql:
+        return _in_sql(subject, "run", f"{listed} of {subject.title}", names)
     text = f"run: {quote_name(_SUBJECT)} -> {{ select: {listed} }}"
     return _derived(subject, "run", f"{listed} of {subject.title}", [(0, 0, text)])
 
@@ -55,6 +67,22 @@ def repeated_matches(source: Node, join: Join) -> Node:
     name = f"join {join.name} of {source.name}"
     rows = _part_of(source, f"rows for {name}", join.source) if join.source else source
     return _derived(rows, "run", name, edits, join.span, source)
+
+
+def _in_sql(subject: Node, kind: Kind, name: str, columns: tuple[str, ...] = ()) -> Node:
+    """Return the rows of a SQL model, which Malloy cannot name."""
+    text, line = "SELECT * FROM kept", subject.definition.line
+    read = TableRead("", "kept", line, (text.index("kept"), len(text)), in_sql=True, alias="kept")
+    item = Definition(
+        kind,
+        name,
+        line,
+        body=(0, len(text)),
+        digest=digest(name),
+        references=(Reference(_SUBJECT, line, 0, read.span, starts=True),),
+        sql=SqlFacts(digest(columns), models=((_SUBJECT, read),), columns=columns),
+    )
+    return Node(subject.file, item, {_SUBJECT: subject}, ((0, 0, text),))
 
 
 def _part_of(owner: Node, name: str, body: Span) -> Node:

@@ -72,6 +72,8 @@ class Shape(Struct, frozen=True):
 def shape_of(node: Node, workspace: Workspace) -> Shape:
     """Return the shape of a source or query."""
     item, text = node.definition, workspace.text(node.file)
+    if item.sql:
+        return Shape("computed", item.body, Stage(), {}, text[slice(*item.body)])
     keyword = f"{item.kind}: "
     code = keyword + text[slice(*item.body)]
     shape = cache.recall(f"shape {code}", Shape)

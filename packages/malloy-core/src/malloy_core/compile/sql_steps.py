@@ -7,7 +7,7 @@ from typing import NamedTuple
 from sqlglot import exp
 
 from malloy_core.dialects import sqlglot_dialect
-from malloy_core.project.sql_blocks import parse
+from malloy_core.project.sql_blocks import meant, parse
 
 _FORWARD = exp.Lead, exp.LastValue, exp.NthValue, exp.Ntile, exp.PercentRank, exp.CumeDist
 _PLAIN = exp.Cast, exp.DateTrunc, exp.TimestampTrunc, exp.Date, exp.Max, exp.Coalesce, exp.Greatest
@@ -37,7 +37,7 @@ def leading_side(join: exp.Join) -> str:
 
 
 def _mark_joins(query: exp.Expr, names: Collection[str]) -> None:
-    query = _meant(query)
+    query = meant(query)
     if not (isinstance(query, exp.Select) and query.args.get("from_")):
         for side in _beneath(query):
             _mark_joins(side, names)
@@ -49,7 +49,7 @@ def _mark_joins(query: exp.Expr, names: Collection[str]) -> None:
         elif item.output_name.lower() in names:
             wanted |= {(each.table.lower(), _name(each)) for each in item.find_all(exp.Column)}
     for clause in (query.args["from_"], *(query.args.get("joins") or ())):
-        source = _meant(clause.this)
+        source = meant(clause.this)
         listed = {*map(str.lower, source.named_selects)} if isinstance(source, exp.Query) else {"*"}
         own = {name for table, name in wanted if table == clause.this.alias_or_name.lower()}
         own |= {name for table, name in wanted if not table and name in listed}
@@ -114,33 +114,18 @@ def _name(node: exp.Expr) -> str:
     return node.name.lower() if isinstance(node, exp.Column) else ""
 
 
-def _meant(node: exp.Expr) -> exp.Expr:
-    """Return the query that parentheses or the name of a CTE stand for."""
-    if isinstance(node, exp.Subquery | exp.Lateral):
-        return _meant(node.this)
-    below = node
-    while isinstance(node, exp.Table) and not node.db and (above := below.parent):
-        clause = above if isinstance(above, exp.With) else above.args.get("with_")
-        if clause and clause is not below:
-            for cte in clause.expressions[: below.index if clause is above else None]:
-                if cte.alias.lower() == node.name.lower():
-                    return _meant(cte.this)
-        below = above
-    return node
-
-
 def _beneath(query: exp.Expr) -> list[exp.Expr]:
     """Return what a query takes its rows from: its first source, and the join of its watermark."""
     if isinstance(query, exp.SetOperation):
-        return [_meant(query.left), _meant(query.right)]
+        return [meant(query.left), meant(query.right)]
     source = query.args.get("from_") if isinstance(query, exp.Select) else None
     joins = (join for join in query.args.get("joins") or () if join.meta.get("leads"))
-    return [_meant(each.this) for each in (source, *joins)] if source else []
+    return [meant(each.this) for each in (source, *joins)] if source else []
 
 
 def queries_in(query: exp.Expr) -> Iterator[exp.Expr]:
     """Yield a query, and all that it takes its rows from."""
-    yield (query := _meant(query))
+    yield (query := meant(query))
     for each in _beneath(query):
         yield from queries_in(each)
 
@@ -159,9 +144,9 @@ def _table(node: exp.Expr) -> str:
 
 def _reads(query: exp.Expr, tables: set[str]) -> bool:
     """Whether a query reads one of the tables anywhere, under a longer or shorter name too."""
-    for node in _meant(query).find_all(exp.Table, exp.Select):
-        if (meant := _meant(node)) is not node:
-            if _reads(meant, tables):
+    for node in meant(query).find_all(exp.Table, exp.Select):
+        if (cte := meant(node)) is not node:
+            if _reads(cte, tables):
                 return True
         elif (name := _table(node)) and any(
             f".{name}".endswith(f".{each}") or each.endswith(f".{name}") for each in tables
@@ -171,7 +156,7 @@ def _reads(query: exp.Expr, tables: set[str]) -> bool:
 
 
 def _steps(query: exp.Expr, tables: set[str] | None) -> Iterator[Step]:
-    query = _meant(query)
+    query = meant(query)
     if query.args.get("limit") or query.args.get("offset") or query.args.get("pivots"):
         yield Step()
     if isinstance(query, exp.SetOperation):

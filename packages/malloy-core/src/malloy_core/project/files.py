@@ -9,9 +9,10 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from malloy_core.errors import ConfigError, ModelError, Problem
+from malloy_core.project.sql_headers import is_sql, is_tagged
 
 MAX_FILE_BYTES = 4 * 2**20
-_SUFFIXES = (".malloy", ".malloynb")
+_SUFFIXES = (".malloy", ".malloynb", ".sql")
 
 Globs = str | Iterable[str] | None
 
@@ -70,7 +71,7 @@ class Scope:
         return cls(root, only, _globs(select), _globs(exclude))
 
     def contains(self, file: str) -> bool:
-        """Whether a file belongs to the project, selected or not."""
+        """Whether a file belongs to the project, selected or not. A .sql file needs tags too."""
         if self.only:
             return file == self.only
         return file.lower().endswith(_SUFFIXES) and not any(map(_is_skipped, file.split("/")))
@@ -87,8 +88,9 @@ class Scope:
         known = sorted(filter(self.contains, files))
         if not known:
             raise ConfigError(
-                f"{self.root} holds no .malloy or .malloynb file. Add one, or point to the folder "
-                "that has your models. Hidden folders and virtual environments are not searched."
+                f"{self.root} holds no .malloy or .malloynb file, and no .sql file that opens with "
+                "`-- #(dagster)`. Add one, or point to the folder that has your models. "
+                "Hidden folders and virtual environments are not searched."
             )
         chosen = list(filter(self.selects, known))
         unmatched = [g for g in self.select if not any(_matches(file, g) for file in known)]
@@ -101,7 +103,12 @@ class Scope:
         return chosen
 
     def find_files(self) -> list[str]:
-        return self.choose([self.only] if self.only else self.walk())
+        return self.choose([self.only] if self.only else self.model_files())
+
+    def model_files(self) -> list[str]:
+        """Return the files of the project, selected or not."""
+        files = filter(self.contains, self.walk())
+        return [file for file in files if not is_sql(file) or is_tagged(self.root / file)]
 
     def walk(self) -> Iterator[str]:
         """Yield every file in the folders that are searched, whether it is a model or not."""

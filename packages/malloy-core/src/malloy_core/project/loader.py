@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache as memoize
+from functools import cached_property
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -13,6 +14,9 @@ from malloy_core.errors import ConfigError, ModelError, Problem, suggestion
 from malloy_core.project.files import Scope, read_text
 from malloy_core.project.graph import Module, Node, in_order, link
 from malloy_core.project.manifest import Definition, Manifest, ModelFile, Reference, read_manifest
+from malloy_core.project.sql_folders import SqlFolder
+from malloy_core.project.sql_headers import is_sql
+from malloy_core.project.sql_links import Offered, is_model, link_sql, names_defined, names_wanted
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +31,11 @@ class Project:
         """Yield every definition, after those that it is compiled from."""
         for module in self.modules.values():
             yield from module.nodes
+
+    def served_by(self, offered: Offered) -> "Project":
+        """Return the project with its SQL models on the connection that a load has."""
+        has_sql = any(map(is_sql, self.modules))
+        return _linked(self.scope, self.manifest, offered) if has_sql else self
 
     def manifest_after(self, previous: Manifest | None) -> Manifest:
         """Return the manifest to store. A part of a folder keeps what is known of the rest."""
@@ -52,8 +61,8 @@ class Project:
             raise ModelError([Problem(message, file)])
         return text
 
-    def find_referenced(self, user: Node, name: str) -> Node:
-        """Return the source or query that a `references` tag names.
+    def find_referenced(self, user: Node, name: str, tag: str = "references") -> Node:
+        """Return the source or query that a `references` or `check` tag names.
 
         Its file need not be imported, since it often imports the file that has the tag.
         """
@@ -61,14 +70,24 @@ class Project:
         near = self.modules[user.file].names.get(name)
         if near and near.definition.kind in kinds:
             return near
-        nodes = [node for node in self.nodes() if node.definition.kind in kinds]
-        found = [node for node in nodes if node.name == name]
+        found = self._by_name.get(name, [])
+        # A source on a SQL model's table often has that model's name.
+        if user.definition.sql or any(node.definition.sql for node in found):
+            found = [node for node in found if is_model(node.definition)] or found
         if len(found) == 1:
             return found[0]
         places = " and ".join(node.place for node in found)
-        hint = suggestion(name, (node.name for node in nodes)) or " Define or import it."
+        hint = suggestion(name, self._by_name) or " Define or import it."
         fault = f"is defined at {places}. Import one." if found else f"is not defined.{hint}"
-        raise ModelError([user.problem(f'"references" names "{name}", which {fault}')])
+        raise ModelError([user.problem(f'"{tag}" names "{name}", which {fault}')])
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[Node]]:
+        found: dict[str, list[Node]] = {}
+        for node in self.nodes():
+            if node.definition.kind in ("source", "query"):
+                found.setdefault(node.name, []).append(node)
+        return found
 
     def find_query(self, file: str, name: str) -> Node:
         """Return the query of that name in a file. A view is named `source -> view`."""
@@ -92,32 +111,38 @@ def load_project(scope: Scope, previous: Manifest | None = None) -> Project:
     """Load the files as they are now, parsing those that neither `previous` nor the cache has."""
     files: dict[str, ModelFile] = {}
     problems: list[Problem] = []
-    parsed: list[str] = []
+    parsed: dict[str, ModelFile] = {}
     cached = memoize(lambda: cache.recall(repr(scope), Manifest))
+    folder = SqlFolder(scope)
 
-    def entry(file: str, text: str) -> ModelFile:
-        digest = cache.digest(text)
-        if known := _entry_in(previous, file, digest) or _entry_in(cached(), file, digest):
+    @memoize
+    def entry(file: str) -> ModelFile:
+        text = folder.text(file)
+        state = cache.digest(text), folder.context(file)
+        if known := _entry_in(previous, file, state) or _entry_in(cached(), file, state):
             return known
         from malloy_core.project.parser import parse_file
 
-        parsed.append(file)
-        return parse_file(file, text)
+        parsed[file] = folder.parse(file, text) if is_sql(file) else parse_file(file, text)
+        return parsed[file]
 
     def imports(file: str) -> Iterator[str]:
         try:
-            files[file] = entry(file, read_text(scope.root / file, file))
+            files[file] = entry(file)
+            yield from _imported(scope, file, files[file], problems)
+            yield from folder.shared_files if is_sql(file) else ()
+            # The files of a whole folder are all loaded anyway.
+            if (names := names_wanted(files[file])) and not folder.is_all_selected:
+                yield from (f for f in folder.may_define(names) if names & names_defined(entry(f)))
         except ModelError as error:
             problems.extend(error.problems)
-        else:
-            yield from _imported(scope, file, files[file], problems)
 
-    list(in_order(scope.find_files(), imports))
+    list(in_order(folder.selected, imports))
     if problems:
         raise ModelError(problems)
     manifest = Manifest(cache.compiler_stamp(), files)
     if parsed:
-        cache.remember(repr(scope), manifest)
+        cache.remember(repr(scope), replace(manifest, files=parsed | files))
     return _linked(scope, manifest)
 
 
@@ -127,19 +152,30 @@ def trust_project(scope: Scope, manifest_path: Path) -> Project:
     advice = f"Run `dagster-malloy build-manifest {scope.root} --output {manifest_path}`."
     if manifest is None:
         raise ConfigError(f"{manifest_path} is missing, damaged or not our manifest. {advice}")
+    defining: dict[str, list[str]] = {}
+    for file, entry in manifest.files.items():
+        for name in names_defined(entry):
+            defining.setdefault(name, []).append(file)
+    shared = [file for file, e in manifest.files.items() if is_sql(file) and not e.definitions]
 
     def imports(file: str) -> list[str]:
         if file not in manifest.files:
             raise ConfigError(f"{manifest_path} lacks {file}, which is imported. {advice}")
-        return [scope.resolve_import(file, i.url) or i.url for i in manifest.files[file].imports]
+        entry = manifest.files[file]
+        named = [each for name in sorted(names_wanted(entry)) for each in defining.get(name, ())]
+        named += shared if is_sql(file) else ()
+        return [*(scope.resolve_import(file, i.url) or i.url for i in entry.imports), *named]
 
     files = {file: manifest.files[file] for file in in_order(scope.choose(manifest.files), imports)}
     return _linked(scope, Manifest(manifest.compiler, files))
 
 
-def _linked(scope: Scope, manifest: Manifest) -> Project:
+def _linked(scope: Scope, manifest: Manifest, offered: Offered | None = None) -> Project:
+    sql = {file: entry for file, entry in manifest.files.items() if is_sql(file)}
     try:
-        return Project(scope, manifest, link(scope, manifest.files))
+        modules = link(scope, {file: e for file, e in manifest.files.items() if file not in sql})
+        modules |= link_sql(sql, modules, offered or Offered()) if sql else {}
+        return Project(scope, manifest, modules)
     except ModelError as error:
         texts = {p.file: read_text(scope.root / p.file, p.file) for p in error.problems}
         lines = {file: ["", *text.split("\n")] for file, text in texts.items()}
@@ -147,10 +183,10 @@ def _linked(scope: Scope, manifest: Manifest) -> Project:
         raise ModelError(problems) from None
 
 
-def _entry_in(manifest: Manifest | None, file: str, digest: str) -> ModelFile | None:
-    """Return a file's entry, if this compiler made it from the same text."""
+def _entry_in(manifest: Manifest | None, file: str, state: tuple[str, str]) -> ModelFile | None:
+    """Return a file's entry, if this compiler made it from the same text, in the same context."""
     entry = manifest and manifest.compiler == cache.compiler_stamp() and manifest.files.get(file)
-    return entry if entry and entry.digest == digest else None
+    return entry if entry and (entry.digest, entry.context) == state else None
 
 
 def _imported(scope: Scope, file: str, entry: ModelFile, problems: list[Problem]) -> Iterator[str]:
@@ -159,6 +195,8 @@ def _imported(scope: Scope, file: str, entry: ModelFile, problems: list[Problem]
         target = scope.resolve_import(file, item.url)
         if target is None:
             message = "Only files can be imported. Save a copy of this one in the project."
+        elif is_sql(target):
+            message = "A .sql file cannot be imported. Read its table, as table('SCHEMA.NAME')."
         elif os.path.isfile(path := scope.root / target):  # noqa: PTH113 (never raises)
             yield target
             continue

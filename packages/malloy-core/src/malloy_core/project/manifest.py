@@ -10,7 +10,7 @@ from msgspec import Struct
 from malloy_core.cache import digest, write_atomically
 from malloy_core.errors import ConfigError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST_NAME = "malloy_manifest.json"
 
 Span = tuple[int, int]
@@ -40,11 +40,19 @@ class Options(Struct, frozen=True, omit_defaults=True):
     local_time: bool = False
     """The partition column holds timestamps in the partitions' time zone, and not in UTC."""
     check: bool = False
+    check_on: str | None = None
+    """The model or table that `check=NAME` names."""
     blocking: bool | None = None
     severity: Literal["warn", "error"] = "error"
     scope: Literal["partition", "table"] = "partition"
     model_checks: bool | None = None
     optimize: bool = True
+    review: str | None = None
+    """Why a person must look at it before it may be built."""
+
+    # SQL models
+    connection: str | None = None
+    descriptions: dict[str, str] = {}
 
     # Incremental tables and snapshots
     refresh: Literal["incremental"] | None = None
@@ -123,6 +131,29 @@ class TableRead(Struct, frozen=True, omit_defaults=True):
     """Where the block writes the table's schema before a column, as in `raw.orders.id`."""
 
 
+class SqlFacts(Struct, frozen=True, omit_defaults=True):
+    """What the text of a SQL model tells, kept so that a build need not parse it again.
+
+    `volatile`, `functions` and `calls` are as in `CompiledQuery`.
+    """
+
+    fingerprint: str
+    """A hash of its words, without comments and layout."""
+    volatile: bool = False
+    functions: tuple[str, ...] = ()
+    calls: tuple[str, ...] = ()
+    order_by: tuple[tuple[str | int, bool], ...] = ()
+    """The name or position of each column that orders its result, and whether it descends."""
+    leading: tuple[int, ...] = ()
+    """The offsets of the tables that its rows come from, rather than being joined to."""
+    unparsed: tuple[str, ...] | None = None
+    """Set if it cannot be parsed: the bare names after FROM and JOIN, in lower case."""
+    models: tuple[tuple[str, TableRead], ...] = ()
+    """Once it is linked, each read of a model, with that model's name in `Node.links`."""
+    columns: tuple[str, ...] = ()
+    """For a query that we derive, the only columns that are wanted."""
+
+
 class JoinKey(Struct, frozen=True):
     """A field that a join's condition reads from the joining source."""
 
@@ -177,6 +208,8 @@ class Definition(Struct, frozen=True, omit_defaults=True):
     """Its whole expression is one name."""
     given_type: str = ""
     inline: bool = False
+    sql: SqlFacts | None = None
+    """Set if it is written in SQL, and so is compiled without Malloy."""
 
 
 class Import(Struct, frozen=True, omit_defaults=True):
@@ -194,6 +227,8 @@ class ModelFile(Struct, frozen=True, omit_defaults=True):
     exports: tuple[str, ...] | None = None
     flags: tuple[str, ...] = ()
     """Its `##!` lines."""
+    context: str = ""
+    """A hash of the files of defaults and macros that it was parsed with."""
 
 
 class Manifest(Struct, frozen=True):

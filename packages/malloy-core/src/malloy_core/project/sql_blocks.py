@@ -4,7 +4,7 @@ sqlglot is slow to load, so import this module inside the functions that need it
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import accumulate, pairwise
@@ -81,7 +81,7 @@ def unknown_functions(sql: str, dialect: str) -> set[str]:
     dialect = sqlglot_dialect(dialect)
     known = Dialect.get_or_raise(dialect).parser_class.FUNCTIONS
     try:
-        tokens = _tokens(sql, dialect)
+        tokens = tokens_of(sql, dialect)
     except SqlglotError:
         return set()
     found = set()
@@ -134,27 +134,35 @@ def selected_names(sql: str) -> list[str]:
 def without_comments(sql: str, dialect: str) -> list[str]:
     """Return the words of SQL as they are written, leaving out comments and layout."""
     try:
-        tokens = _tokens(sql, sqlglot_dialect(dialect))
+        tokens = tokens_of(sql, sqlglot_dialect(dialect))
     except SqlglotError:
         return [sql]
     return [sql[token.start : token.end + 1] for token in tokens]
 
 
 def trace_columns(
-    sql: str, columns: Sequence[str], dialect: str
+    sql: str, columns: Sequence[str], dialect: str, known: Mapping[str, Sequence[str]] | None = None
 ) -> dict[str, set[tuple[str, str]]]:
-    """Return the tables and columns behind each column, as far as the SQL alone shows them."""
+    """Return the tables and columns behind each column, as far as the SQL shows them.
+
+    `known` has the columns of all its tables, if the caller knows them.
+    """
     dialect = sqlglot_dialect(dialect)
     found: dict[str, set[tuple[str, str]]] = {}
     if (tree := parse(sql, dialect)) is None:
         return found
     wanted = [exp.column(name, quoted=True) for name in columns]
+    schema: dict[str, object] = {
+        table: {exp.to_identifier(name, quoted=True).sql(dialect): "unknown" for name in names}
+        for table, names in (known or {}).items()
+    }
     try:
-        tree = _without_stars(tree, wanted)
+        tree = tree.copy() if schema else _without_stars(tree, wanted)
         # A star may have been given names that its table lacks.
         qualify(
             tree,
             dialect=dialect,
+            schema=schema,
             validate_qualify_columns=False,
             allow_partial_qualification=True,
             identify=False,
@@ -197,7 +205,7 @@ def _without_stars(tree: exp.Query, wanted: Sequence[exp.Column]) -> exp.Query:
 
 
 @lru_cache(4)
-def _tokens(sql: str, dialect: str) -> list[Token]:
+def tokens_of(sql: str, dialect: str) -> list[Token]:
     return sqlglot.tokenize(sql, dialect=dialect)
 
 
@@ -235,6 +243,21 @@ def is_cte(name: str, table: exp.Expr) -> bool:
             return True
         below = node
     return False
+
+
+def meant(node: exp.Expr) -> exp.Expr:
+    """Return the query that parentheses or the name of a CTE stand for."""
+    if isinstance(node, exp.Subquery | exp.Lateral):
+        return meant(node.this)
+    below = node
+    while isinstance(node, exp.Table) and not node.db and (above := below.parent):
+        clause = above if isinstance(above, exp.With) else above.args.get("with_")
+        if clause and clause is not below:
+            for cte in clause.expressions[: below.index if clause is above else None]:
+                if cte.alias.lower() == node.name.lower():
+                    return meant(cte.this)
+        below = above
+    return node
 
 
 def _is_file_scan(function: str) -> bool:
@@ -303,7 +326,7 @@ def _qualifiers(table: exp.Table) -> tuple[Span, ...]:
 
 def _call_around(argument: Span, sql: str, dialect: str) -> Span:
     """Find the function call whose first argument this is."""
-    tokens = _tokens(sql, dialect)
+    tokens = tokens_of(sql, dialect)
     opening = max(
         index
         for index, token in enumerate(tokens)

@@ -11,12 +11,14 @@ from typing import Any, TypeVar
 
 from malloy_core.errors import suggestion
 from malloy_core.project.manifest import Freshness, Options
+from malloy_core.redaction import redact
 
 T = TypeVar("T")
 
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 _DURATION = re.compile(r"(\d+(?:\.\d+)?) *(s|m|h|d|w|(?:second|minute|hour|day|week)s?)")
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_NO_NAMES = ("true", "false", "")
 _A_DURATION = "in seconds, minutes, hours, days or weeks"
 
 
@@ -65,6 +67,11 @@ def _label(value: Any) -> str:
 def _text(value: Any) -> str:
     _require(isinstance(value, str | bool))
     return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _description(value: Any) -> str:
+    _require(isinstance(value, str))
+    return redact(value)
 
 
 def _partition_columns(value: Any) -> dict[str, str]:
@@ -159,7 +166,10 @@ _PROPERTIES: dict[str, tuple[Callable[[Any], object], str]] = {
     "indexes": (_list(_columns), "indexes=[id, [a, b]]"),
     "grants": (_grants, "grants { select=[ROLE] }"),
     "transient": (_flag, "transient or transient=false"),
-    "check": (_flag, "check or check=false"),
+    "connection": (_name, "connection=NAME"),
+    "descriptions": (_mapping(_description), 'descriptions { COLUMN="What it holds." }'),
+    "review": (_name, 'review="REASON"'),
+    "check": (_flag, "check, check=MODEL or check=false"),
     "blocking": (_flag, "blocking or blocking=false"),
     "model_checks": (_flag, "model_checks or model_checks=false"),
     "optimize": (_flag, "optimize=false"),
@@ -203,6 +213,8 @@ def read_tags(tags: dict[str, Any]) -> dict[str, Any]:
         # `-name`, which comes as None, removes the file's default.
         if value is None and name == "blocking":
             values[name] = False
+        elif name == "check" and isinstance(value, str) and value.lower() not in _NO_NAMES:
+            values |= {"check": True, "check_on": value}
         elif value is None or (value is False and convert is not _flag):
             values[name] = getattr(Options(), name)
         else:

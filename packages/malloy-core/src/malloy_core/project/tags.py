@@ -19,12 +19,17 @@ _OF_ROWS = {
 }
 _OF_BUILDS = _OF_ROWS | {
     *("table", "schema", "database", "full_refresh", "cluster_by", "indexes", "grants"),
-    *("transient", "columns", "freshness_window", "optimize"),
+    *("transient", "columns", "freshness_window", "optimize", "review"),
 }
 _DECLARED = ("unique", "not_null", "accepted_values", "between", "references", "freshness")
 _OF_DATA = {*_DECLARED, "loaded_at", "blocking", "severity", "model_checks"}
+_OF_CHECKS = {"check", "check_on", "blocking", "severity", "scope", "review"}
+_OF_SQL = {
+    "connection": "In Malloy, name the connection in the code, as in warehouse.table('orders').",
+    "descriptions": 'In Malloy, write #" TEXT above the field.',
+}
 _ALLOWED = {
-    "a check": {"check", "blocking", "severity", "scope", "materialize", "optimize"},
+    "a check": _OF_CHECKS | {"materialize", "optimize"},
     "a query that is not a check": _OF_ASSETS | _OF_BUILDS | _OF_DATA | {"check"},
     "a persisted source": _OF_ASSETS | _OF_BUILDS | _OF_DATA,
     "a source without #@ persist": _OF_ASSETS | _OF_DATA | {"materialize"},
@@ -108,6 +113,7 @@ def options_of(
     check: bool,
     persist: bool,
     keyed: bool = False,
+    in_sql: bool = False,
 ) -> Options:
     """Combine a definition's tags with those of its file's defaults that apply to it.
 
@@ -125,8 +131,10 @@ def options_of(
         role = "a view without materialize="
     else:
         role = "a query that is not a check"
-    allowed = _ALLOWED[role]
+    allowed = _ALLOWED[role] | _OF_SQL.keys() if in_sql else _ALLOWED[role]
     for name in own.keys() - {"unused"}:
+        if name in _OF_SQL and not in_sql:
+            raise TagError(f'"{name}" is for SQL models. {_OF_SQL[name]}')
         if name not in allowed or (name == "materialize" and stores and "table" not in allowed):
             raise TagError(f'"{name}" has no meaning on {role}. Remove it, or move it.')
     if role != "a check" and own.get("blocking") and own.get("severity") == "warn":

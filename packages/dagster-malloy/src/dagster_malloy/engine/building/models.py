@@ -17,6 +17,7 @@ from dagster_malloy.engine.models import Model
 from dagster_malloy.engine.partitions import partition_query, partitions_of
 from dagster_malloy.engine.progress import optional_detail
 from dagster_malloy.engine.results import ModelResult
+from dagster_malloy.engine.reviews import require_reviewed
 from dagster_malloy.engine.targets import Resolver, StoredTables
 from dagster_malloy.engine.versions.recipes import current_code
 from malloy_core.compile.types import Column
@@ -107,6 +108,7 @@ def _compute(context: Context, model: Model) -> ModelResult:
     if model.role == "source":
         return source_result(context, model)
 
+    require_reviewed(context.resolver, model.node)
     partitions = partitions_of(model, context.options.partitions)
     query, wanted = partition_query(context, model, partitions)
     if model.role == "dashboard":

@@ -14,6 +14,7 @@ from dagster_malloy.engine.inputs import ModelRead
 from dagster_malloy.engine.models import Model
 from dagster_malloy.engine.partitions import Partitions, partition_query, partitions_of
 from dagster_malloy.engine.querying.bound_query import BoundQuery
+from dagster_malloy.engine.reviews import require_reviewed
 from dagster_malloy.engine.versions.recipes import code_of
 from dagster_malloy_warehouses.build import planning
 from dagster_malloy_warehouses.build.decisions import Build
@@ -54,6 +55,7 @@ class Wanted:
 def resolve(context: Context, model: Model, request: Request) -> Wanted:
     """Compile a model, and work out its target, strategy, code and inputs."""
     options, resolver = context.options, context.resolver
+    require_reviewed(resolver, model.node)
     kept = _kept_from_refresh(context, model, request) if options.full_refresh else ""
     notes = [f"The full refresh kept its stored rows, since {kept}"] * bool(kept)
     refreshes = options.full_refresh and not kept

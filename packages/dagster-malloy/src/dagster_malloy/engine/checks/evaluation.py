@@ -9,6 +9,7 @@ from dagster_malloy.engine.checks.scope import Scope
 from dagster_malloy.engine.models import Check
 from dagster_malloy.engine.querying.bound_query import BoundQuery
 from dagster_malloy.engine.results import CheckResult
+from dagster_malloy.engine.reviews import require_reviewed
 from dagster_malloy.engine.rules import ColumnRule, JoinOne
 from dagster_malloy_warehouses.samples import Sample
 from dagster_malloy_warehouses.syntax import select_from
@@ -47,6 +48,7 @@ def _alone(scope: Scope) -> CheckResult:
     try:
         if isinstance(scope.check.rule, ColumnRule):
             return evaluate_alone(scope)
+        require_reviewed(scope.context.resolver, scope.check.node)
         return _evaluate_query(scope)
     except Exception as error:  # It fails the run, once the other checks have had a turn.
         return CheckResult(scope.check, error=error)

@@ -27,6 +27,7 @@ class Naming:
         self.options = options
         self.project: Project = options.load_project()
         self.config: Config = load_config(self.project.scope.root, options.config_path)
+        self.project = self.project.served_by(options.offered(self.config))
         self.embedded = embedded_connections(
             self.project, options, self.config, lambda n: role_of(n, options) in ("table", "view")
         )
@@ -169,7 +170,8 @@ class _Builder:
 
     def _draft(self, node: Node, role: Role) -> Model:
         owner = [node.start.name] if node.start and node.definition.kind == "view" else []
-        key = asset_key([*self._prefix(node.file), *owner, node.name])
+        names = [] if node.definition.sql else [*owner, node.name]  # Its file has its name.
+        key = asset_key([*self._prefix(node.file), *names])
         return Model(node, role, key, node.definition.doc)
 
     def _linked(self, node: Node) -> Model:

@@ -79,6 +79,10 @@ def _attached(
         return [reader] if reader.id in graph.by_node else graph.lineage.upstream(reader)
 
     upstream = read_by(node)
+    if named := node.definition.options.check_on:
+        tables = (each for each in upstream if isinstance(each, Table))
+        meant = [each for each in tables if ".".join(each.name.parts).lower() == named.lower()]
+        upstream[:0] = meant or read_by(graph.project.find_referenced(node, named, "check"))
     key = attach_to or next((key_of(u) for u in upstream if not isinstance(u, Dep)), None)
     if key is None and isinstance(rule, PrimaryKey | JoinOne):
         return  # Nobody asked for this one by name, and there is no asset to show it on.
@@ -97,7 +101,7 @@ def _attached(
     others = () if attach_to else dict.fromkeys(map(key_of, upstream))
     only_warns = isinstance(rule, Freshness) and not rule.error
     blocks, start = graph.options.blocks(node.definition.options) and not only_warns, None
-    if blocks and not rule and (last := _last_read(graph, key, others)) != key:
+    if blocks and not (rule or named) and (last := _last_read(graph, key, others)) != key:
         key, start = last, key
     yield Check(
         node,

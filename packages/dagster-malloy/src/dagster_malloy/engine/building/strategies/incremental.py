@@ -210,9 +210,9 @@ def _tables(node: Node) -> list[str]:
 
 def _starts(node: Node) -> list[Node]:
     """Return what a definition starts from, or what the SQL block that it starts from embeds."""
-    if node.start:
-        return [node.start]
     item = node.definition
+    if node.start or item.sql:  # A UNION starts from several.
+        return [node.links[each.name] for each in item.references if each.starts]
     later = [read.span for read in item.tables if not read.in_sql]
     later += (join.span for join in item.joins_one)
     return [

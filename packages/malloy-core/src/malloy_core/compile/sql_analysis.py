@@ -1,0 +1,131 @@
+"""Where a SQL model's columns come from, and which of its steps combine rows. Imports sqlglot.
+
+The whole statement is analysed as one SQL block is, so the models that it inlines count too.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import msgspec
+from msgspec.structs import replace
+from sqlglot import exp
+
+from malloy_core.cache import digest
+from malloy_core.compile import sql_bounds
+from malloy_core.compile.analysis import place_of, unfiltered_sql, with_sql_steps
+from malloy_core.compile.givens import WATERMARK
+from malloy_core.compile.placeholders import Placeholder, substitute
+from malloy_core.compile.sql_models import DescribeQuery
+from malloy_core.compile.sql_statements import GIVEN, SqlProgram, quote
+from malloy_core.compile.types import CompiledQuery, Field, Grain, Grouping, Origin
+from malloy_core.dialects import sqlglot_dialect
+from malloy_core.errors import DatabaseError
+from malloy_core.project.sql_blocks import parse, trace_columns
+from malloy_core.project.table_names import parse_table_name
+
+_UNITS = ("second", "minute", "hour", "day", "week", "month", "quarter", "year")
+
+
+def analyzed(
+    program: SqlProgram,
+    query: CompiledQuery,
+    describe: DescribeQuery,
+    tagged: Sequence[str] | None,
+    has_watermark: bool,
+) -> CompiledQuery:
+    """Add what only a parser can tell. With `tagged`, the SQL is that of `Compiler.changes`."""
+    dialect = program.workspace.dialect(query.connection)
+    sql = _readable(program, query.sql, dialect)
+    fields = tuple(_traced(program, query, describe, dialect))
+    if has_watermark or tagged is not None:
+        own = tuple(replace(f, origins=(Origin(sql, f.name, definition="sql"),)) for f in fields)
+        givens = [WATERMARK] * (WATERMARK in query.givens)
+        # What the bridge would say of a query that is one SQL block.
+        reply = {
+            "query": msgspec.to_builtins(replace(query, fields=own)),
+            "blocks": [(sql, givens, True)],
+            "fragments": [],
+            "tagged": list(tagged or ()),
+        }
+        query = with_sql_steps(program, replace(query, fields=own), reply, dialect)
+        steps = [step for step in query.groupings if step.kind != "filter"]
+        if givens:
+            in_malloy = any(q and WATERMARK in q.givens for q in program.inlined.values())
+            bounded = () if in_malloy else sql_bounds.bounded_columns(sql, dialect)
+            columns = tuple(f.name for f in fields if {f.name.lower(), "*"} & {*bounded})
+            steps.append(Grouping("filter", (WATERMARK,), columns))
+        query = replace(query, groupings=tuple(steps))
+        if tagged is not None:
+            as_sent = reply | {"blocks": [(query.sql, givens, True)]}
+            query = replace(query, sql=unfiltered_sql(program, as_sent))
+    grains = dict(_grains(sql, dialect))
+    fields = tuple(replace(field, grain=grains.get(field.name.lower())) for field in fields)
+    return replace(query, fields=fields)
+
+
+def _without_givens(sql: str) -> str:
+    return GIVEN.sub(lambda use: f"{use[1] or ''}'${use[2]}'", sql)
+
+
+def _readable(program: SqlProgram, sql: str, dialect: str) -> str:
+    """Return the statement with the names of models and files, and with each given as a text."""
+
+    def name(placeholder: Placeholder, _: str) -> str | None:
+        is_stored = placeholder.kind == "stored"
+        return quote(program.nodes[placeholder.definition].name, dialect) if is_stored else None
+
+    return _without_givens(
+        substitute(program.as_typed(sql, keep_stored=True), program.placeholders, name)
+    )
+
+
+def _traced(
+    program: SqlProgram, query: CompiledQuery, describe: DescribeQuery, dialect: str
+) -> Iterator[Field]:
+    """Yield the fields with their origins. Of several tables, their columns tell whose each is."""
+    tables: dict[str, tuple[Origin, str]] = {}
+
+    def name(placeholder: Placeholder, enclosed: str) -> str | None:
+        if placeholder.kind == "qualifier":
+            return ""
+        if (origin := place_of(program, placeholder)) is None:
+            return None
+        label, alias = f"table_{digest(origin)}", ""
+        if placeholder.kind == "read":
+            read = program.read_of(placeholder)
+            if read.listed:
+                return None
+            alias = f" AS {read.alias}" if read.alias else ""
+        tables[label] = origin, program.value_of(placeholder, enclosed) or program.bind(enclosed)
+        return f" {label}{alias} "
+
+    sql = _without_givens(substitute(query.sql, program.placeholders, name))
+    schema: dict[str, list[str]] = {}
+    with suppress(DatabaseError):  # Lineage is then as far as the text alone shows it.
+        schema = {
+            label: [column.name for column in describe(query.connection, f"SELECT * FROM {rows}")]
+            for label, (_, rows) in (tables.items() if len(tables) > 1 else ())
+        }
+    found = trace_columns(sql, [field.name for field in query.fields], dialect, schema)
+    for field in query.fields:
+        origins = (
+            replace(tables[table.lower()][0], column=column)
+            if table.lower() in tables
+            else Origin(table, column, query.connection)  # An inlined Malloy model names it.
+            for table, column in sorted(found.get(field.name, ()))
+            if not parse_table_name(table, dialect).file
+        )
+        yield replace(field, origins=tuple(origins))
+
+
+def _grains(sql: str, dialect: str) -> Iterator[tuple[str, Grain]]:
+    """Yield the result's columns that its last SELECT truncates to a period."""
+    tree = parse(sql, sqlglot_dialect(dialect))
+    for item in tree.selects if isinstance(tree, exp.Select) else ():
+        value = item.unalias()
+        while isinstance(value, exp.Cast | exp.Paren):
+            value = value.this
+        unit = value.text("unit").lower() if isinstance(value, sql_bounds.TRUNCATIONS) else ""
+        # Which day a week starts on differs between databases, and from Malloy.
+        if unit in _UNITS and unit != "week":
+            yield item.output_name.lower(), Grain(unit)  # type: ignore[arg-type]

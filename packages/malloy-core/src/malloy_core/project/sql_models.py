@@ -1,0 +1,233 @@
+"""A .sql file's text, turned into its definitions. This imports sqlglot, which is slow."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import sqlglot
+from msgspec.structs import replace
+from sqlglot import Token, TokenType, exp
+from sqlglot.errors import ParseError, SqlglotError
+
+from malloy_core.cache import digest
+from malloy_core.errors import ModelError
+from malloy_core.project import sql_blocks
+from malloy_core.project.manifest import Definition, Options, Reference, Span, SqlFacts
+from malloy_core.project.sql_headers import MEANT_FOR_DAGSTER, header_of, model_name
+from malloy_core.project.sql_tags import line_at, refusal, tags_in
+from malloy_core.project.tag_values import TagError
+from malloy_core.project.tags import options_of, row_options
+from malloy_core.redaction import redact
+
+_GIVEN = re.compile(r"(?<![\w$])\$(WATERMARK|PARTITION_(?:START|END|KEY))(?![\w$])")
+_OPENINGS = ("select", "with", "from", "(", "values", "pivot", "unpivot", "table", "summarize")
+_WRITES = exp.Insert, exp.Update, exp.Delete, exp.Merge, exp.Into
+_NOT_A_QUERY = "This statement is not a query. A model holds one SELECT, and the build stores it."
+
+
+def parse_sql_file(file: str, text: str, defaults: dict[str, Any]) -> tuple[Definition, ...]:
+    """Return the givens that a model uses, and then the model."""
+    if (header := header_of(text)) is None:
+        message = "This file is no model. Give it the opening comment `-- #(dagster)`."
+        raise refusal(file, text, 1, message)
+    own = tags_in(file, text, header)
+    try:
+        options = options_of("query", own, defaults, check=False, persist=False, in_sql=True)
+    except TagError as error:
+        raise refusal(file, text, header.tags[0][0], str(error)) from None
+    item = sql_definition(file, model_name(file), text, options, header.end, "deps" in own)
+    givens = {
+        each.name: Definition(
+            "given",
+            each.name,
+            each.line,
+            digest=each.name,
+            given_type="string" if each.name.endswith("KEY") else "timestamp",
+        )
+        for each in item.references
+    }
+    return (*givens.values(), replace(item, doc=redact(header.doc)))
+
+
+def sql_definition(
+    file: str, name: str, text: str, options: Options, start: int = 0, has_deps: bool = False
+) -> Definition:
+    """Return the definition of the query that begins at `start`. Its spans count in `text`.
+
+    With `has_deps`, the tag `deps` lists what it reads, so it is taken though it cannot be parsed.
+    """
+    statement = _Statement(file, text, start, options.connection or "")
+    sql, dialect, tree = statement.sql, statement.dialect, statement.tree
+    if tree is None and not has_deps:
+        raise statement.unparsed()
+    reads, complete = sql_blocks.tables_in(sql, options.connection or "")
+    words = digest([text[token.start : token.end + 1] for token in statement.tokens])
+    line = line_at(text, start)
+    facts = SqlFacts(
+        words,
+        volatile=sql_blocks.is_volatile(sql, dialect),
+        functions=tuple(sorted(sql_blocks.unknown_functions(sql, dialect))),
+        calls=tuple(sorted(sql_blocks.called_names(sql, dialect))),
+        order_by=tuple(_order(tree)) if tree else (),
+        leading=tuple(dict.fromkeys(_leading(tree, set()))) if tree else (),
+        unparsed=None if tree else statement.after_from(),
+    )
+    return Definition(
+        "query",
+        name,
+        line,
+        body=(start, statement.tokens[-1].end + 1),
+        digest=digest(words, row_options(options)),
+        code=redact(text.strip()),
+        references=tuple(statement.givens()),
+        tables=tuple(
+            replace(read, line=line_at(text, read.span[0]), path=_public(read.path))
+            for read in reads
+        ),
+        unread_sql=() if complete else (line,),
+        options=options,
+        sql=facts,
+    )
+
+
+class _Statement:
+    """The one statement of a file. The manifest knows no dialect, so the first that fits serves."""
+
+    def __init__(self, file: str, text: str, start: int, connection: str) -> None:
+        self._file, self._text = file, text
+        # Every offset stays as it is. To some dialects, `$A … $B` would be a quoted text.
+        self.sql = (" " * start + _GIVEN.sub(r"_\1", text[start:])).rstrip()
+        self._dialects = sql_blocks.dialects_for(connection)
+        parsed = (each for each in self._dialects if sql_blocks.parse(self.sql, each))
+        self.dialect = next(parsed, None) or self._lexed()
+        self.tree = sql_blocks.parse(self.sql, self.dialect)
+        tokens = sql_blocks.tokens_of(self.sql, self.dialect)
+        ends = (n for n, token in enumerate(tokens) if token.token_type is TokenType.SEMICOLON)
+        self.tokens = tokens[: next(ends, len(tokens))]
+        self._require_one_query(tokens)
+
+    def _lexed(self) -> str:
+        for dialect in self._dialects:
+            try:
+                sql_blocks.tokens_of(self.sql, dialect)
+            except SqlglotError:
+                continue
+            return dialect
+        unclosed = re.sub(r"--.*|/\*[\s\S]*?\*/|'[^']*'|\"[^\"]*\"", _blank, self.sql)
+        opening = re.search(r"['\"`]|/\*|\$\w*\$|$", unclosed)
+        assert opening is not None
+        raise self._refusal(opening.start(), "A text, name or comment is not closed. Close it.")
+
+    def _require_one_query(self, tokens: list[Token]) -> None:
+        rest = (t for t in tokens[len(self.tokens) :] if t.token_type is not TokenType.SEMICOLON)
+        if second := next(rest, None):
+            message = "This is a second statement. A model holds one query, so give it a file."
+            raise self._refusal(second.start, message)
+        if not self.tokens:
+            message = "This file has tags and no query. Write a SELECT, or remove the file."
+            raise self._refusal(len(self._text.rstrip()) - 1, message)
+        if self.tokens[0].text.lower() not in _OPENINGS or (self.tree and self.tree.find(*_WRITES)):
+            raise self._refusal(self.tokens[0].start, _NOT_A_QUERY + self._templating())
+        for token in tokens:
+            if any(MEANT_FOR_DAGSTER.match(each.strip()) for each in token.comments):
+                tags = MEANT_FOR_DAGSTER.finditer(self._text, self.tokens[0].start)
+                message = "This tag would have no effect here. Put it above the query."
+                raise self._refusal(next(tags).start(), message)
+
+    def unparsed(self) -> ModelError:
+        """Return the refusal of SQL whose tables cannot be found out."""
+        offset, cause = self.tokens[0].start, ""
+        try:
+            if isinstance(sqlglot.parse_one(self.sql, dialect=self.dialect), _WRITES):
+                return self._refusal(offset, _NOT_A_QUERY)
+        except ParseError as error:
+            for found in error.errors[:1]:
+                place = found["line"], found["col"]
+                at = next((t for t in self.tokens if (t.line, t.col) == place), self.tokens[-1])
+                offset, cause = at.start, f' at "{at.text}"'
+        except RecursionError:
+            cause = ", since it nests too deeply"
+        return self._refusal(
+            offset,
+            f"This SQL cannot be parsed{cause}, so its dependencies are unknown."
+            f"{self._templating()} If it is right as it is, list all that it reads, models by name "
+            'and other assets by key: #(dagster) deps=[orders, "raw/payments"], or deps=[].',
+        )
+
+    def _templating(self) -> str:
+        has_jinja = re.search(r"\{[{%]", self.sql)
+        return " There is no templating: read a model by its bare name." if has_jinja else ""
+
+    def after_from(self) -> tuple[str, ...]:
+        """Return, in lower case, the bare names that stand where a table would."""
+        words = [token.text.casefold() for token in self.tokens]
+        triples = list(zip(words, words[1:], [*words[2:], ""], strict=False))
+        defined = {b for a, b, c in triples if a in ("with", "recursive", ",") and c == "as"}
+        named = (b for a, b, c in triples if a in ("from", "join") and c not in (".", "("))
+        return tuple(sorted({*named} - defined))
+
+    def givens(self) -> Iterator[Reference]:
+        """Yield each use of a given. That of `$WATERMARK` spans the `>=` before it too."""
+        starts = {token.start: index for index, token in enumerate(self.tokens)}
+        for match in _GIVEN.finditer(self._text):
+            if (index := starts.get(match.start())) is None:
+                continue
+            span: Span = match.span()
+            if match[1] == "WATERMARK":
+                if not self._is_lower_bound(index):
+                    raise self._refusal(
+                        match.start(),
+                        "Write `X >= $WATERMARK`, where X is the watermark's own expression or the "
+                        "time that it truncates. To go further back, use the tag lookback.",
+                    )
+                span = self.tokens[index - 1].start, match.end()
+            yield Reference(match[1], line_at(self._text, match.start()), 0, span)
+
+    def _is_lower_bound(self, index: int) -> bool:
+        bounds = (each.right for each in self.tree.find_all(exp.GTE)) if self.tree else ()
+        starts = {each.this.meta.get("start") for each in bounds if isinstance(each, exp.Column)}
+        return self.tokens[index - 1].text == ">=" and self.tokens[index].start in starts
+
+    def _refusal(self, offset: int, message: str) -> ModelError:
+        column = offset - self._text.rfind("\n", 0, offset)
+        return refusal(self._file, self._text, line_at(self._text, offset), message, column)
+
+
+def _blank(match: re.Match[str]) -> str:
+    return " " * len(match[0])
+
+
+def _public(path: str) -> str:
+    """Only a URL holds credentials, and a local file must still be found by its name."""
+    return redact(path) if "://" in path else path
+
+
+def _leading(query: exp.Expr, seen: set[int]) -> Iterator[int]:
+    """Yield where the tables are that a query's rows come from, rather than being joined to."""
+    query = sql_blocks.meant(query)
+    if id(query) in seen:
+        return
+    seen.add(id(query))
+    if isinstance(query, exp.Table):
+        yield query.parts[0].meta.get("start", 0) if query.parts else 0
+    elif isinstance(query, exp.SetOperation):
+        for side in query.flatten(unnest=False):
+            yield from _leading(side, seen)
+    elif source := query if isinstance(query, exp.Pivot) else query.args.get("from_"):
+        yield from _leading(source.this, seen)
+
+
+def _order(query: exp.Query) -> Iterator[tuple[str | int, bool]]:
+    """Yield the first terms of the ORDER BY, as far as they are columns of the result."""
+    order = query.args.get("order")
+    for term in order.expressions if order else ():
+        value, descends = term.this, bool(term.args.get("desc"))
+        own = [each.output_name for each in query.selects if each.unalias() == value]
+        if value.is_int:
+            yield int(value.to_py()), descends
+        elif isinstance(value, exp.Column) and not value.table:
+            yield value.name, descends
+        elif own:
+            yield own[0], descends
+        else:
+            return

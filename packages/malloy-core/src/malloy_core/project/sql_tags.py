@@ -1,0 +1,64 @@
+"""The tags in a .sql file's header. Malloy's own parser reads them."""
+
+from functools import lru_cache
+from typing import Any
+
+from malloy_core.errors import ModelError, Problem
+from malloy_core.project.sql_headers import Header, header_of
+from malloy_core.project.tag_values import TagError, read_tags
+from malloy_core.v8 import call_once
+
+_OF_ONE_MODEL = ("table", "check_on", "descriptions")
+
+
+def tags_in(file: str, text: str, header: Header) -> dict[str, Any]:
+    """Return a header's tags, with their values as `Options` takes them."""
+    notes = [(line, note) for line, note in header.tags if note.strip() != "#(dagster)"]
+    for line, note in notes:
+        if note.startswith("##"):
+            message = "Write this tag as #(dagster). For a folder's, write #(dagster) defaults."
+            raise refusal(file, text, line, message)
+    if not notes:
+        return {}
+    outline = _outline("\n".join(note for _, note in notes))
+    for problem in outline["problems"]:
+        line = notes[min(problem.get("line", 1), len(notes)) - 1][0]
+        raise refusal(file, text, line, problem["message"])
+    values: dict[str, Any] = {}
+    for name, value in outline["definitions"][0]["tags"].items():
+        try:
+            values |= read_tags({name: value})
+        except TagError as error:
+            line = next((line for line, note in notes if name in note), notes[0][0])
+            raise refusal(file, text, line, str(error)) from None
+    return values
+
+
+def defaults_in(file: str, text: str) -> dict[str, Any]:
+    """Return the tags of a file that is tagged `defaults`."""
+    header = header_of(text)
+    assert header is not None
+    if text[header.end :].strip("; \n"):
+        message = "A file of defaults holds only comments. Move this SQL to a file of its own."
+        raise refusal(file, text, line_at(text, header.end), message)
+    tags = tags_in(file, text, header)
+    if name := next((name for name in _OF_ONE_MODEL if name in tags), None):
+        message = f'"{name.replace("_on", "=NAME")}" cannot be a default. Put it on its model.'
+        raise refusal(file, text, header.tags[0][0], message)
+    return tags
+
+
+def line_at(text: str, offset: int) -> int:
+    return text.count("\n", 0, offset) + 1
+
+
+def refusal(file: str, text: str, line: int, message: str, column: int = 0) -> ModelError:
+    """Return the error for a fault on one line of a file."""
+    lines = text.split("\n")
+    line = min(line, len(lines))
+    return ModelError([Problem(message, file, line, column, lines[line - 1])])
+
+
+@lru_cache(256)
+def _outline(notes: str) -> dict[str, Any]:
+    return call_once("outline", f"{notes}\nquery: model is model")

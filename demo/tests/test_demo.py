@@ -173,8 +173,8 @@ def test_the_readme_loads_another_day_and_changes_a_model(tmp_path):
     assert_built_from_the_orders(tmp_path)
     assert sql(tmp_path, "SELECT count(*) FROM current_orders") == [(4000 + 10 + 2,)]
     changes = latest_metadata(tmp_path)["current_orders"]
-    assert changes["malloy/rows_added"].value - changes["malloy/rows_removed"].value == 12
-    assert changes["malloy/rows_added"].value < 100
+    counts = [changes[f"malloy/rows_{verb}"].value for verb in ("added", "changed", "removed")]
+    assert counts == [12, 3, 0]
     [(mover, country)] = re.findall(r"Customer (\d+) moved to (.*)\.", added)
     versions = f"SELECT country, valid_to FROM customer_history WHERE id = {mover}"
     old, new = sql(tmp_path, f"{versions} ORDER BY valid_from")

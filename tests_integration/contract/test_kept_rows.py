@@ -31,7 +31,8 @@ def test_nests_lists_and_awkward_names_are_merged_and_compared(warehouse):
         metadata = event.materialization.metadata
         assert "preview" in metadata
         if event.asset_key.path[-1] != "totals":
-            assert metadata["malloy/rows_added"].value == 1
+            verb = "changed" if event.asset_key.path[-1] == "latest" else "added"
+            assert metadata[f"malloy/rows_{verb}"].value == 1
     assert warehouse.rows("totals") == [(1, 30), (2, 6)]
 
 

@@ -92,6 +92,13 @@ class Project:
         assert not built.error
         return built
 
+    def plan(self, env="", **options):
+        """Return the reason for each table, by its name."""
+        with self.run(env, **options) as run:
+            events = run.forecast(finish(run.plan(Selection.everything(run.context.graph))))
+            done = [event for event in events if isinstance(event, Finished)]
+        return {e.task.key[-1]: e.outcome.decision.reason for e in done if e.outcome.decision}
+
     def diff(self, env=""):
         with self.run(env) as run:
             found = finish(run.diff(run.context.graph.own))

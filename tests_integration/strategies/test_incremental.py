@@ -37,14 +37,23 @@ def test_without_a_key_the_rows_from_the_start_on_are_replaced(database, run):
     run(BY_RANGE, ("a", 1), ("b", 2), ("c", 2))
     built = run(BY_RANGE, ("late", 1), ("b", 2), ("d", 3), ("d", 3))
     assert stored(database) == [("a", 1), ("b", 2), ("d", 3), ("d", 3)]
-    assert (built.rows_removed, built.rows_added) == (2, 3)
+    assert built.counts == {"written": 3, "replaced": 2}
 
 
 def test_with_a_key_only_the_rows_of_the_same_key_are_replaced(database, run):
     run(BY_KEY, ("a", 1), ("b", 2), ("gone", 2))
     built = run(BY_KEY, ("a", 3), ("b", 2), ("c", 4), ("late", 1))
     assert stored(database) == [("a", 3), ("b", 2), ("c", 4), ("gone", 2)]
-    assert (built.rows_removed, built.rows_added) == (2, 3)
+    assert built.counts == {"added": 1, "changed": 1, "removed": 0}
+
+
+def test_only_a_row_with_other_values_counts_as_changed(database, run):
+    merged, names = Incremental(merge_key=("k",)), "k text n"
+    rows = [(None, "a", 1), (1, None, 1), (2, "a", 1), (3, "a", 1), (4, "a", None)]
+    assert run(merged, *rows, names=names).counts == {"added": 5, "changed": 0, "removed": 0}
+    assert run(merged, *rows, names=names).counts == {"added": 0, "changed": 0, "removed": 0}
+    rows[2:] = [(2, "A", 1), (3, "a", None), (4, "a", 0), (5, "a", 1)]
+    assert run(merged, *rows, names=names).counts == {"added": 1, "changed": 3, "removed": 0}
 
 
 def test_a_null_key_equals_null_and_no_value(database, run):
@@ -126,7 +135,7 @@ def test_a_changed_query_rebuilds_the_table_unless_that_loses_rows(database, run
     assert stored(database) == [("a", 1, 2), ("b", 2, 2)]
     built = run(strategy, ("b", 2, 3), names="k w n", code="3", full_refresh=True)
     assert stored(database) == [("b", 2, 3)]
-    assert (built.rows_removed, built.rows_added) == (2, 1)
+    assert built.counts == {"written": 1, "replaced": 2}
 
 
 def test_a_changed_strategy_loses_no_rows_either(database, run):

@@ -157,7 +157,7 @@ def test_checks_can_see_the_history_as_it_would_be(database, run):
         assert len(stored(database)) == 3
         built = staged.publish()
     assert {tuple(map(naive, row)) for row in seen} == history(database)
-    assert (built.rows_removed, built.rows_added) == (2, 1)
+    assert built.counts == {"added": 1, "closed": 2}
 
 
 def test_runs_that_publish_at_once_leave_no_overlapping_versions(database, run):

@@ -275,5 +275,5 @@ def test_a_full_refresh_of_an_incremental_table_does_not_query_its_old_rows(data
     adapter = database.adapter()
     build = build_of(database, "day n", (DAY, 1), strategy=Incremental("day"), full_refresh=True)
     publish(adapter, build)
-    assert publish(adapter, build).rows_removed == 1
+    assert publish(adapter, build).counts["replaced"] == 1
     assert not [sql for sql, _ in jobs if f"FROM {adapter.relation(build.target)}" in sql]

@@ -24,14 +24,14 @@ def ran(shop, assets, **arguments):
     return run
 
 
-def test_a_run_reports_its_start_and_the_rows_removed_and_added(shop):
+def test_a_run_reports_its_start_and_the_rows_added_changed_and_removed(shop):
     assets = shop.load(LATEST, materialization_mode="view", **WAREHOUSE)
     first = ran(shop, assets).metadata("m/latest")
     assert (first["dagster/row_count"], "malloy/start" in first) == (3, False)
     shop.sql("UPDATE orders SET amount = 77; INSERT INTO orders VALUES (4, 1, 1, '2024-02-08')")
     then = ran(shop, assets).metadata("m/latest")
-    names = ["malloy/start", "malloy/rows_removed", "malloy/rows_added"]
-    assert [then[name] for name in names] == ["2024-02-06", 2, 3]
+    names = ["malloy/start", "malloy/rows_added", "malloy/rows_changed", "malloy/rows_removed"]
+    assert [then[name] for name in names] == ["2024-02-06", 1, 2, 0]
     assert "77" in then["preview"]
     assert then.get("dagster/row_count") in (None, 4)
     assert shop.sql("SELECT amount FROM latest ORDER BY id") == [(10,), (77,), (77,), (1,)]
@@ -182,7 +182,7 @@ def test_a_query_on_a_snapshot_sees_the_current_rows_and_its_table_has_the_histo
     ran(shop, assets)
     shop.sql("UPDATE users SET name = 'Anna' WHERE id = 1")
     found = ran(shop, assets, config={"full_refresh": True}).metadata("m/history")
-    assert (found["malloy/rows_added"], found["malloy/rows_removed"]) == (1, 1)
+    assert (found["malloy/rows_added"], found["malloy/rows_closed"]) == (1, 1)
     assert "Anna" in found["preview"]
     assert "Ann " not in found["preview"]
     for table in ("now_named", "in_sql"):

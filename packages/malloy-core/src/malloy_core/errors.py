@@ -42,6 +42,10 @@ class Remedy(Enum):
         "Create it, or set MalloyResource(project_dir=…) to the folder that its path starts from."
     )
     SAME_SCHEMA = "If it was built with a target_schema, pass the same here."
+    SINCE = (
+        "To repair it, materialize it with `since: TIME` and `discard_history: ASSET_LIST` in the "
+        "run config."
+    )
     TARGET_SCHEMA = "Pass target_schema, or tag the query #(dagster) schema=NAME."
 
 

@@ -249,6 +249,8 @@ class Writer(Catalog):
         """
         if not self.transactions:
             return self.execute_all([self.merge_statement(spec, rows, key, gone)])
+        if self.counts_changes and not gone:  # The same rows, with fewer lookups.
+            return self.merge_and_count(spec, rows, key)[0]
         return self.replace_rows(spec, rows, self.has_key_in(key, self.keys_of(key, rows, gone)))
 
     def merge_and_count(self, spec: TableSpec, rows: str, key: MergeKey) -> tuple[list[str], int]:

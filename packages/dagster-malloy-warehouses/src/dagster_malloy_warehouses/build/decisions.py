@@ -8,6 +8,7 @@ from datetime import datetime, timezone
 from msgspec.structs import replace
 
 from dagster_malloy_warehouses.adapter import Adapter
+from dagster_malloy_warehouses.build import repairs
 from dagster_malloy_warehouses.build.code import Code
 from dagster_malloy_warehouses.build.lags import Lags
 from dagster_malloy_warehouses.build.mark import Mark, Owner, claim
@@ -44,6 +45,9 @@ class Build:
     """See `Mark.givens` and `Mark.proof`."""
     lags: Lags | None = None
     """Those of the tables that it reads."""
+    since: repairs.Since | None = None
+    """Set for a repair."""
+    input_repairs: tuple[repairs.Repair, ...] = ()
     basis: Basis = UNREAD
     """The target as `read` found it."""
     source: Adapter | None = None
@@ -81,7 +85,7 @@ def require_claim(build: Build, basis: Basis) -> None:
 
 def may_skip(build: Build, basis: Basis) -> bool:
     """Tell whether the table can be left as it is, provided that nobody has edited its rows."""
-    mark, is_forced = basis.mark, build.full_refresh or build.adopt or basis.adopted
+    mark, is_forced = basis.mark, build.full_refresh or build.adopt or basis.adopted or basis.since
     if not (mark and build.proof and mark.proof == build.proof) or is_forced:
         return False
     if not basis.is_table or basis.target != build.target:
@@ -93,6 +97,7 @@ def may_skip(build: Build, basis: Basis) -> bool:
 def marks_after(build: Build, basis: Basis, data_version: str = "") -> tuple[Mark, Mark]:
     """Return the marks of the table if it holds only the new rows, and if stored rows stay."""
     stored = basis.mark
+    repaired = build.strategy.repairs(basis, build.owner.definition if build.owner else "")
     own = Mark(
         owner=build.owner,
         strategy=build.strategy.name,
@@ -103,9 +108,11 @@ def marks_after(build: Build, basis: Basis, data_version: str = "") -> tuple[Mar
         proof=build.proof,
         data_version=data_version,
         lags=build.lags,
+        repairs=repairs.bounded([*(stored.repairs if stored else ()), *repaired]),
+        seen=repairs.seen_by(build.input_repairs, basis.began),
     )
     whole = build.code.continuing(stored).stamped(own)
     partial = whole if build.adopt else whole.beside(stored)
-    partial = replace(partial, since=build.strategy.since(basis), rebuilt=stored and stored.rebuilt)
+    partial = build.strategy.merged_mark(basis, replace(partial, rebuilt=stored and stored.rebuilt))
     is_incremental = isinstance(build.strategy, Incremental)
     return replace(whole, rebuilt=basis.began if is_incremental else None), partial

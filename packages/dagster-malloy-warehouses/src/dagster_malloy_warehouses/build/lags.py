@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from datetime import datetime, timedelta
 
 from msgspec import Struct
+
+from dagster_malloy_warehouses.relations import Target
 
 
 class Lag(Struct, frozen=True, omit_defaults=True):
@@ -45,5 +46,9 @@ class Upstream(Struct, frozen=True):
     lags: Lags = Lags()
     kept_since: datetime | None = None
     """If it has no other source, when they were last built whole. They have kept all rows since."""
-    is_intact: Callable[[], bool] = bool
-    """Counts their rows, to tell whether nobody has deleted any by hand."""
+    rows: tuple[tuple[Target, int | None], ...] = ()
+    """How many rows their runs have left them. A table with fewer has had some deleted by hand."""
+    holders: frozenset[str] = frozenset()
+    """The definitions of the tables, snapshots too, that go by the very same watermark."""
+    is_history: bool = False
+    """It comes from snapshots alone, which drop no version but in a repair."""

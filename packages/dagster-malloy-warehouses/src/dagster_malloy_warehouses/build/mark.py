@@ -14,9 +14,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dagster_malloy_warehouses.adapter import Adapter, WriteConflict
+from dagster_malloy_warehouses.build.eras import Eras
 from dagster_malloy_warehouses.build.lags import Lags
 from dagster_malloy_warehouses.build.migrations import Format2, from_format_2
 from dagster_malloy_warehouses.build.recipe import Recipe
+from dagster_malloy_warehouses.build.repairs import Repair
 from dagster_malloy_warehouses.relations import Existing, Target
 from malloy_core.cache import digest
 from malloy_core.config import read_toml
@@ -80,13 +82,6 @@ class Write(Struct, frozen=True, array_like=True, omit_defaults=True):
     """If it stands for several builds, when the first began. `began` is then that of the last."""
 
 
-class Since(Struct, frozen=True, omit_defaults=True):
-    """From where a table's current code applies. Format 2 did not record either member."""
-
-    time: datetime | None = None
-    watermark: str = ""
-
-
 class Mark(Struct, frozen=True, omit_defaults=True):
     """What we know of a table or view of ours. Format 1 has only its `version`."""
 
@@ -102,8 +97,13 @@ class Mark(Struct, frozen=True, omit_defaults=True):
     """Changes whenever a build finds it outdated: after an edit, but also after a new tag, seed
     file or release, here or upstream."""
     recipe: Recipe | None = None
-    since: Since | None = None
-    """Set if the table also holds rows that earlier code built."""
+    mixed: bool = False
+    """The table also holds rows that earlier code built. A snapshot is meant to, so it never is."""
+    eras: Eras = ()
+    """Which code wrote which rows, if there are several. Format 2 did not record that."""
+    repairs: tuple[Repair, ...] = ()
+    seen: tuple[datetime, ...] = ()
+    """Its own latest repairs, and the recent ones of its inputs that it was built from."""
     checks: tuple[str, ...] = ()
     """Hashes of the checks that have run since the table was last outdated. One that failed when
     it last ran starts with `!`."""
@@ -126,10 +126,6 @@ class Mark(Struct, frozen=True, omit_defaults=True):
         return bool(self.keys)
 
     @property
-    def mixed(self) -> bool:
-        return self.since is not None
-
-    @property
     def code(self) -> str:
         """The fingerprint for its readers, which also changes when a mixed table is refreshed."""
         return self.fingerprint + "+" * self.mixed
@@ -140,9 +136,8 @@ class Mark(Struct, frozen=True, omit_defaults=True):
 
     def pending(self) -> "Mark":
         """Return the mark that is true before the new rows are stored as well as after."""
-        return replace(
-            self, fingerprint="", recipe=None, format_2=None, proof="", data_version="", writes=()
-        )
+        unknown = replace(self, fingerprint="", recipe=None, format_2=None, rows=None)
+        return replace(unknown, proof="", data_version="", writes=(), seen=())
 
 
 def locate_project(models: Path) -> tuple[str, str, bool]:

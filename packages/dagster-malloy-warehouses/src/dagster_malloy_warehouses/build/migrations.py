@@ -24,8 +24,7 @@ class Format2(Struct, frozen=True):
 def from_format_2(members: dict[str, Any]) -> dict[str, Any]:
     """Return the members of a mark of format 2 under the names of format 3."""
     renamed = {"revision": members.get("shape", ""), "proof": members.get("inputs", "")}
-    since: dict[str, Any] | None = {} if members.get("mixed") else None
-    return {**members, **renamed, "version": 2, "since": since, "format_2": members}
+    return {**members, **renamed, "version": 2, "format_2": members}
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import msgspec
 
 from dagster_malloy_warehouses.adapter import Adapter
 from dagster_malloy_warehouses.build.decisions import UNREAD, Build, decide
+from dagster_malloy_warehouses.build.eras import code_hashes
 from dagster_malloy_warehouses.build.grants import resolve_grants
 from dagster_malloy_warehouses.build.layout import resolve_layout
 from dagster_malloy_warehouses.build.mark import (
@@ -18,6 +19,7 @@ from dagster_malloy_warehouses.build.mark import (
     parse_mark,
 )
 from dagster_malloy_warehouses.build.recipe import Difference
+from dagster_malloy_warehouses.build.repairs import unseen
 from dagster_malloy_warehouses.build.strategies.base import Basis
 from dagster_malloy_warehouses.relations import Existing, TableLayout, TableSpec, Target
 
@@ -52,7 +54,10 @@ def look(adapter: Adapter, build: Build, began: datetime, in_full: bool = False)
         existing = _in_full(adapter, build, existing)
     missing = Difference(f"its {build.strategy.kind} is missing", is_edit=True)
     difference = build.code.difference(mark) if existing else missing
-    return Basis(build.target, began, existing, mark, difference, build.full_refresh, is_foreigner)
+    basis = Basis(build.target, began, existing, mark, difference, build.full_refresh, is_foreigner)
+    repaired = unseen(build.input_repairs, mark and mark.began, mark.seen if mark else ())
+    code = code_hashes(build.code.fingerprint, build.code.recipe)
+    return replace(basis, since=build.since, repaired=repaired, code=code)
 
 
 def _in_full(adapter: Adapter, build: Build, existing: Existing) -> Existing:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from dagster_malloy_warehouses.adapter import Adapter
@@ -49,9 +50,8 @@ class Built:
     """The target existed, with other columns or types."""
     notes: tuple[str, ...] = ()
     """Lines for the log."""
-    rows_added: int | None = None
-    rows_removed: int | None = None
-    """For an incremental table. For a snapshot, the versions that began and that ended."""
+    counts: Mapping[str, int] = field(default_factory=dict)
+    """See `Written.counts`."""
     skipped: bool = False
     """The table was proved to be up to date, and was left as it is."""
     reason: str = ""
@@ -213,7 +213,6 @@ class Staged:
             superseded=written is None,
             columns_changed=change.existing is not None and before != columns,
             notes=tuple(adapter.notes),
-            rows_added=written.added if written else None,
-            rows_removed=written.removed if written else None,
+            counts=written.counts if written else {},
             reason=decide(replace(self.build, basis=change.basis)).reason,
         )

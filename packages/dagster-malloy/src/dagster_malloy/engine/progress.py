@@ -160,13 +160,12 @@ def failure_summary(failures: Sequence[Failure], skipped: Sequence[Task], wordin
 
 
 def _rows(result: ModelResult) -> str:
-    if result.rows_added is not None and result.rows_removed is not None:
-        noun, verb = "row", "removed"
-        if result.has_versions:
-            noun, verb = "version", "closed"
+    if result.counts:
+        (verb, count), *others = result.counts.items()
+        first = f"{counted(count, 'version' if result.has_versions else 'row')} {verb}"
+        *parts, last = [first, *(f"{count:,} {verb}" for verb, count in others)]
         since = "" if result.start is None else f" (watermark >= {result.start})"
-        added = counted(result.rows_added, noun)
-        return f"{added} added and {result.rows_removed:,} {verb}{since}, in "
+        return f"{', '.join(parts)} and {last}{since}, in "
     if result.partitions:
         count = sum(sample.total for sample in result.partitions.values())
         return f"{counted(count, 'row')} of {counted(len(result.partitions), 'partition')} in "

@@ -40,9 +40,8 @@ class ModelResult:
     """The rows of the whole table or result, if they are known."""
     start: Watermark | None = None
     """The watermark from which an incremental build recomputed rows."""
-    rows_added: int | None = None
-    rows_removed: int | None = None
-    """Of an incremental table. Of a snapshot, the versions that began and that ended."""
+    counts: Mapping[str, int] = field(default_factory=dict)
+    """How many rows of an incremental table, or versions of a snapshot, were `added` and so on."""
     has_versions: bool = False
     """It is a snapshot."""
     sample: Sample | None = None

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import ClassVar, Literal, NamedTuple
 
 import msgspec
 
 from dagster_malloy_warehouses.adapter import Adapter, MergeKey
-from dagster_malloy_warehouses.build.mark import Mark, Since, marked
+from dagster_malloy_warehouses.build.eras import MIXED, Era, Eras, code_hashes, followed_by
+from dagster_malloy_warehouses.build.mark import Mark, marked
 from dagster_malloy_warehouses.build.recipe import Difference
+from dagster_malloy_warehouses.build.repairs import Repair, Since
 from dagster_malloy_warehouses.relations import Existing, Kind, TableSpec, Target
 from malloy_core.compile.types import Column, CompiledQuery
 from malloy_core.errors import DatabaseError, MalloyError, Remedy
@@ -54,6 +56,11 @@ class Basis:
     """The table's rows, and the data of its inputs, are proved to be those of its last build."""
     is_assumed: bool = False
     """The target was not read. The build decides again on what it finds as it publishes."""
+    since: Since | None = None
+    repaired: tuple[Repair, ...] = ()
+    """The repairs upstream that the stored rows lack, the latest last."""
+    code: tuple[str, ...] = ()
+    """The build's, for `Era.code`."""
 
     @property
     def is_table(self) -> bool:
@@ -73,6 +80,14 @@ class Basis:
     def is_edit(self) -> bool:
         """Whether the stored rows come from other logic than the build's."""
         return bool(self.difference and self.difference.is_edit)
+
+    def eras(self, start: str = "") -> Eras:
+        """Return the table's eras, if it has several once the build has written from a start on."""
+        mark = self.mark or Mark()
+        *earlier, last = mark.eras or (Era(),) * (1 + mark.mixed)
+        stored = (*earlier, Era(code_hashes(mark.fingerprint, mark.recipe), last.start))
+        eras = followed_by(stored, Era(self.code, start)) if self.is_edit else stored
+        return eras if len(eras) > 1 else ()
 
 
 @dataclass(frozen=True)
@@ -176,8 +191,8 @@ class Written:
     mark: Mark
     whole: bool = True
     """The table now holds the new rows and no others."""
-    added: int | None = None
-    removed: int | None = None
+    counts: Mapping[str, int] = field(default_factory=dict)
+    """How many rows or versions were `added`, `changed`, `removed` and so on."""
 
 
 class Identity(NamedTuple):
@@ -227,9 +242,35 @@ class Strategy:
             return FULL_REFRESH
         return Decision.rebuild(basis.cause, bool(basis.mark and basis.mark.keeps_rows))
 
-    def since(self, basis: Basis) -> Since | None:
-        """Return `Mark.since` for the table after a merge."""
-        return None
+    def merged_mark(self, basis: Basis, mark: Mark) -> Mark:
+        """Return the mark after a merge, with what tells its rows of earlier code apart."""
+        return mark
+
+    def mixing(self, adapter: Adapter, basis: Basis, mark: Mark) -> str:
+        """Say so, if the table with this mark holds rows of earlier code, and what mends that."""
+        return f"{MIXED}, until a full refresh" if mark.mixed else ""
+
+    def obstacle_to_repair(self) -> str:
+        """Say why `since` cannot apply to such a table, if it cannot."""
+        return "it has no watermark"
+
+    def repairs(self, basis: Basis, definition: str) -> tuple[Repair, ...]:
+        """Return the repairs that a build adds to its mark. By default it passes its inputs' on."""
+        if basis.mark is None:  # Its readers may have seen them through an earlier table.
+            return basis.repaired
+        return tuple(msgspec.structs.replace(each, began=basis.began) for each in basis.repaired)
+
+    def settled_rows(self, adapter: Adapter, basis: Basis, of: Sequence[Column]) -> str:
+        """Return the condition for the stored rows that `Decision.protects_rows` is about."""
+        return "TRUE"
+
+    def loss_error(self, basis: Basis, lost: str, advice: str) -> DatabaseError:
+        """Return the error for a build that would lose these protected rows."""
+        return DatabaseError(
+            f'The query of "{basis.target}" has changed, or one that it reads, or its tags. '
+            f"Rebuilding it would lose {lost}, so it was left alone. {advice}".strip(),
+            remedy=Remedy.FULL_REFRESH,
+        )
 
     def adds_to_table(self, basis: Basis) -> bool:
         """Tell whether the new rows go into the stored columns as they are."""

@@ -1,6 +1,6 @@
 """The columns of a table that keeps its rows while its query changes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -110,17 +110,8 @@ def combined(adapter: Adapter, basis: Basis, new: NewRows, kept: str, taken: str
 
 
 @contextmanager
-def changing(
-    adapter: Adapter,
-    change: Change,
-    mark: Mark,
-    ran: list[str],
-    last: Callable[[], Mark] | None = None,
-) -> Iterator[TableSpec]:
-    """Wrap a change of some rows: add and widen columns before it, and set comments after it.
-
-    `last` returns the mark, if the change itself adds to it.
-    """
+def changing(adapter: Adapter, change: Change, mark: Mark, ran: list[str]) -> Iterator[TableSpec]:
+    """Wrap a change of some rows: add and widen columns before it, and set comments after it."""
     spec, stored = change.spec_with(adapter, mark), change.now.mark
     assert change.existing is not None
     relation = adapter.relation(spec.target)
@@ -129,9 +120,9 @@ def changing(
     added = missing(adapter, spec.columns, change.existing.columns)
     ran += adapter.execute_all(adapter.add_column(relation, column) for column in added)
     # So that a kill can neither hide the mixing, nor leave history without a mark to protect it.
-    is_news = stored is None or (stored.mixed, stored.strategy) != (mark.mixed, mark.strategy)
+    is_news = stored is None or stored.strategy != mark.strategy or mark.mixed > stored.mixed
     if is_news and not adapter.transactional_ddl:
         ran += adapter.annotate(replace(spec, comment=spec.pending_comment))
     yield spec
     with adapter.finishing("update the comments"):
-        ran += adapter.annotate(change.spec_with(adapter, last()) if last else spec)
+        ran += adapter.annotate(spec)

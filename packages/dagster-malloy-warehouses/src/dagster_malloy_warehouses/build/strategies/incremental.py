@@ -10,8 +10,10 @@ from datetime import timezone
 import msgspec
 
 from dagster_malloy_warehouses.adapter import Adapter, MergeKey
-from dagster_malloy_warehouses.build.lags import Lag, Lags, Upstream
-from dagster_malloy_warehouses.build.mark import Mark, Since
+from dagster_malloy_warehouses.build import eras
+from dagster_malloy_warehouses.build.lags import Lag, Upstream
+from dagster_malloy_warehouses.build.mark import Mark
+from dagster_malloy_warehouses.build.repairs import Repair, as_text
 from dagster_malloy_warehouses.build.strategies import columns, keys, reach, watermark
 from dagster_malloy_warehouses.build.strategies.base import (
     Basis,
@@ -24,16 +26,18 @@ from dagster_malloy_warehouses.build.strategies.base import (
     needs_rebuild,
 )
 from dagster_malloy_warehouses.build.strategies.inputs import Inputs
+from dagster_malloy_warehouses.build.strategies.merging import merge
+from dagster_malloy_warehouses.build.strategies.rewinds import Rewind, needed_start, rewind_of
 from dagster_malloy_warehouses.build.strategies.table import Table
 from dagster_malloy_warehouses.build.strategies.watermark import Lookback, Watermark
 from dagster_malloy_warehouses.build.strategies.window import Window
 from dagster_malloy_warehouses.relations import TableSpec
-from dagster_malloy_warehouses.syntax import RESULT, select_from
+from dagster_malloy_warehouses.syntax import select_from
 from malloy_core.compile.types import CompiledQuery
-from malloy_core.errors import DatabaseError
+from malloy_core.errors import DatabaseError, Remedy
 
 KEEP = "To keep the stored rows and carry on, tag it #(dagster) on_change=keep."
-_NO_LAGS, _NO_UPSTREAM = Lags(), Upstream()
+_NO_UPSTREAM = Upstream()
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,10 @@ class Incremental(Strategy):
     """The highest stored watermark."""
     zone: str | None = None
     """The time zone in which the watermark's days begin."""
+    rewind: Rewind | None = None
+    """Set if a repair decides the start."""
+    has_earlier_rows: bool = True
+    """False if a repair starts before every stored row."""
 
     name = "incremental"
     keeps_rows = True
@@ -85,13 +93,15 @@ class Incremental(Strategy):
 
     def _recomputes_all(self, basis: Basis) -> bool:
         """Whether nothing says how far back rows change. Rows of other code must stay, though."""
-        return self.upstream.lags.unbounded and not self.since(basis)
+        return self.upstream.lags.unbounded and not self.eras(basis)
 
     def _mirrors(self, basis: Basis) -> bool:
         """Whether its inputs have kept all that it was built from, so no lacking row was purged."""
         rebuilt, kept = basis.mark and basis.mark.rebuilt, self.upstream.kept_since
         is_kept = rebuilt and kept and rebuilt >= kept
-        return bool(is_kept and self.may_rebuild and not self.since(basis))
+        if self.rewind and self.upstream.is_history:
+            return True
+        return bool(is_kept and self.may_rebuild and not self.eras(basis))
 
     @property
     def lookups(self) -> tuple[tuple[str, ...], ...]:
@@ -120,6 +130,9 @@ class Incremental(Strategy):
             if self._recomputes_all(basis):
                 reason = f"{what}: an incremental table upstream goes by another watermark"
                 return Decision("merge", reason, None, not (self.moves or self._mirrors(basis)))
+            if rewind := self.rewind:
+                protects = not (rewind.start or self.row_key or self._mirrors(basis))
+                return Decision("merge", f"{what}: {rewind.cause}", None, protects)
             kept = "it is adopted with its rows" if basis.adopted else f"{edit}, and old rows stay"
             return Decision("merge", f"{what}: {kept}" if edit or basis.adopted else what)
         if self.may_rebuild or not (basis.mark and basis.mark.strategy != Table.name):
@@ -138,10 +151,36 @@ class Incremental(Strategy):
         is_same = basis.mark and (basis.mark.strategy, basis.mark.keys) == (self.name, self.keys)
         return "" if is_same else "its tag refresh, watermark or merge_key changed"
 
-    def since(self, basis: Basis) -> Since | None:
-        if basis.mark and not self._edit(basis):
-            return basis.mark.since
-        return Since(basis.began, "" if self.start is None else str(self.start))
+    def eras(self, basis: Basis) -> eras.Eras:
+        """Return the eras after a merge that leaves some rows of each. One alone is left out."""
+        if self._edit(basis) and not (basis.mark and basis.mark.keys == self.keys):
+            return eras.Era(), eras.Era(basis.code, as_text(self.start))
+        return basis.eras(as_text(self.start))
+
+    def merged_mark(self, basis: Basis, mark: Mark) -> Mark:
+        found = self.eras(basis)
+        if found and self.rewind:
+            found = eras.recomputed(found, as_text(self.start) * self.has_earlier_rows)
+        return msgspec.structs.replace(mark, eras=found, mixed=bool(found))
+
+    def mixing(self, adapter: Adapter, basis: Basis, mark: Mark) -> str:
+        if not (mark.mixed and (column := adapter.column_in(basis.columns, self.watermark or ""))):
+            return super().mixing(adapter, basis, mark)
+        is_known = eras.reverted_from(mark.eras)
+        first = None if is_known else watermark.lowest(adapter, basis.target, column)
+        return eras.describe(mark.eras, "recompute", as_text(first))
+
+    def obstacle_to_repair(self) -> str:
+        return "" if self.watermark else super().obstacle_to_repair()
+
+    def repairs(self, basis: Basis, definition: str) -> tuple[Repair, ...]:
+        if self.rewind:
+            # A table that takes all the rows in every run has changed no more than its inputs.
+            start = as_text(self.start) or (self.rewind.start * (not basis.repaired))
+            return (Repair(basis.began, definition, start),)
+        if not (basis.repaired and basis.mark):
+            return ()
+        return (Repair(basis.began, definition, needed_start(basis, self.upstream)),)
 
     def planned(self, adapter: Adapter, query: CompiledQuery, basis: Basis) -> Incremental:
         mark, decision = basis.mark, self.decide(basis)
@@ -159,8 +198,14 @@ class Incremental(Strategy):
         lookback = watermark.lookback_for(adapter, column, self.lag)
         takes_all = self._recomputes_all(basis)
         start = None if top is None or takes_all else watermark.start_from(top, lookback, grain)
+        tags = {"on_change=keep": self.keep_on_change, "full_refresh=false": not self.may_rebuild}
+        obstacle = next((tag for tag, is_set in tags.items() if is_set and not takes_all), "")
+        rewind = rewind_of(basis, self.upstream, adapter.family(column) == "number", obstacle)
+        if rewind and start is not None:
+            start = watermark.rewound(start, rewind.start, grain) if rewind.start else None
         has_sql = any(step.kind == "sql" for step in query.groupings)
-        if start is not None and lookback and (has_sql or self.lag != Lag.of(self.lookback)):
+        follows = basis.repaired or self.lag != Lag.of(self.lookback)
+        if start is not None and (lookback or rewind) and (has_sql or follows):
             # It may have been cut to periods out of sight, and each stored value begins one.
             start = watermark.highest(adapter, basis.target, column, start)
         start = start and watermark.as_stored(adapter, column, start)
@@ -168,11 +213,33 @@ class Incremental(Strategy):
         # Under on_change=keep, the old rows may be grouped otherwise.
         has_key = all(adapter.column_in(basis.columns, name) for name in self.implied_key)
         key = self.implied_key if has_key else ()
-        return replace(self, whole=False, start=start, top=top, implied_key=key, zone=zone)
+        found = replace(self, whole=False, start=start, top=top, implied_key=key, zone=zone)
+        if not rewind:
+            return found
+        earlier = f"NOT ({found.latest_rows(adapter, basis.columns)})"
+        probe = f"SELECT 1 FROM {adapter.rows_where(basis.target, earlier)} LIMIT 1"
+        return replace(found, rewind=rewind, has_earlier_rows=bool(adapter.execute(probe)))
 
-    def settled_rows(self, adapter: Adapter, of: columns.Columns) -> str:
-        """Return the condition for the rows that lie before the highest stored watermark."""
-        return f"NOT ({replace(self, start=self.top).latest_rows(adapter, of)})"
+    def settled_rows(self, adapter: Adapter, basis: Basis, of: columns.Columns) -> str:
+        if self.decide(basis).action != "merge":
+            return "TRUE"
+        return f"NOT ({replace(self, start=self.top).latest_rows(adapter, of)})"  # Any run's.
+
+    def loss_error(self, basis: Basis, lost: str, advice: str) -> DatabaseError:
+        if self.decide(basis).action != "merge":
+            return super().loss_error(basis, lost, KEEP)
+        if self.rewind and not self._recomputes_all(basis):
+            return DatabaseError(
+                f'Any row of "{basis.target}" may be wrong, since {self.rewind.cause}. Recomputing '
+                f"them all would lose {lost}, so it was left alone.",
+                remedy=Remedy.SINCE,
+            )
+        return needs_rebuild(
+            f'Each run recomputes all of "{basis.target}", since an incremental table upstream '
+            f"goes by another watermark. That would lose {lost}, so it was left alone. To "
+            "recompute only the latest rows, give it a lookback tag.",
+            self.may_rebuild,
+        )
 
     def latest_rows(self, adapter: Adapter, of: columns.Columns) -> str:
         """Return the condition that holds for the rows at or after the start."""
@@ -209,13 +276,12 @@ class Incremental(Strategy):
         if self.whole:
             yield new
             return
-        column = adapter.column_in(of, self.watermark or "")
-        latest = self.latest_rows(adapter, of), self.latest_rows(adapter, basis.columns)
+        self.require_kept(adapter, basis, new)
+        window = self._window(adapter, basis, new)
         mirrors = self._mirrors(basis) and not (new.key and self.keep_on_change)
-        window = Window(adapter, basis.target, new, self.inputs, column, *latest)
         # The oldest rows upstream may have moved, or someone may have deleted them.
-        mirrors = mirrors and (window.input_reaches_back() or self.upstream.is_intact())
-        window = replace(window, mirrors=mirrors)
+        mirrors = mirrors and (window.input_reaches_back() or self._is_intact(adapter))
+        window = replace(window, mirrors=mirrors, mends=bool(self.rewind and self.eras(basis)))
         if not new.key:
             window.require_history(self.start, self.may_rebuild)
             yield new
@@ -226,6 +292,24 @@ class Incremental(Strategy):
                 new = replace(new, count=count, key=key)
             yield window.removing(new, missed) if missed else new
 
+    def _window(self, adapter: Adapter, basis: Basis, new: NewRows) -> Window:
+        of = new.spec.columns
+        latest = self.latest_rows(adapter, of), self.latest_rows(adapter, basis.columns)
+        column = adapter.column_in(of, self.watermark or "")
+        return Window(adapter, basis.target, new, self.inputs, column, *latest)
+
+    def _is_intact(self, adapter: Adapter) -> bool:
+        """Tell whether the tables upstream have all the rows that their runs have left them."""
+        database, rows = self.inputs.database if self.inputs else adapter, self.upstream.rows
+        counts = (database.count(database.relation(table)) == count for table, count in rows)
+        return self.upstream.is_history or (bool(rows) and all(counts))
+
+    def require_kept(self, adapter: Adapter, basis: Basis, new: NewRows) -> None:
+        # A repair upstream has answered for the rows that it removed.
+        if self.rewind and not (self.row_key or basis.repaired):
+            settled = self.settled_rows(adapter, basis, basis.columns)
+            self._window(adapter, basis, new).require_sources(settled)
+
     def _key(self, adapter: Adapter, of: columns.Columns) -> columns.Columns:
         return [columns.tagged(adapter, of, "merge_key", name) for name in self.row_key]
 
@@ -234,25 +318,8 @@ class Incremental(Strategy):
     ) -> tuple[int, MergeKey]:
         """Refuse rows with bad watermarks or keys. Return their number, and their key."""
         if self.watermark:
-            name = adapter.quote(columns.tagged(adapter, of, "watermark", self.watermark).name)
-            null, early = f"{name} IS NULL", f"NOT ({inside})"
-            counts = (f"COUNT(CASE WHEN {test} THEN 1 END)" for test in (null, early))
-            [(nulls, before)] = adapter.execute(
-                f"SELECT {', '.join(counts)} FROM {rows} AS {RESULT}"
-            )
-            if nulls:
-                raise DatabaseError(
-                    f'{what} has a null watermark "{self.watermark}" in {nulls} of its rows, which '
-                    "no run would find again. Give them a value with `??`, or leave them out."
-                    + keys.shown(adapter, rows, null)
-                )
-            if before:
-                raise DatabaseError(
-                    f"The query filters on $WATERMARK, yet {before} of its rows lie before the "
-                    f"start, {self.start}, so it may produce partial aggregates. Filter on the "
-                    "column that the watermark comes from, in the same time zone, or remove the "
-                    "filter." + keys.shown(adapter, rows, early)
-                )
+            column = columns.tagged(adapter, of, "watermark", self.watermark)
+            keys.require_watermarks(adapter, rows, column, what, inside, self.start)
         remedy = "Add columns to merge_key, or keep one row for each key."
         return keys.require_unique(adapter, rows, self._key(adapter, of), what, remedy)
 
@@ -290,62 +357,20 @@ class Incremental(Strategy):
 
     def write(self, adapter: Adapter, change: Change) -> Written | None:
         refreshes = change.basis.full_refresh and self.may_rebuild
-        if change.is_superseded and not refreshes:
+        if change.is_superseded and not (refreshes or change.basis.since):
             return None
         if change.is_superseded or not refreshes:
             change.require_basis()
         if not self.whole:
-            return self._write_part(adapter, change)
-        removed = 0
+            return merge(adapter, self, change)
+        counts = {"written": change.new.count or 0, "replaced": 0}
         if change.existing and change.existing.kind == "table":
             target = change.basis.target
             known = adapter.known_row_count(target)
-            removed = adapter.count(adapter.relation(target)) if known is None else known
+            counts["replaced"] = adapter.count(adapter.relation(target)) if known is None else known
+        elif self.row_key:
+            counts = {"added": counts["written"], "changed": 0, "removed": 0}
         mark = msgspec.structs.replace(change.mark, rows=change.new.count)
         ran = adapter.replace(change.spec_with(adapter, mark), change.existing)
         adapter.analyze(adapter.relation(change.basis.target))
-        return Written(ran, mark, added=change.new.count, removed=removed)
-
-    def _write_part(self, adapter: Adapter, change: Change) -> Written:
-        new, basis = change.new, change.basis
-        mark = self._with_moves(adapter, change, change.partial_mark)
-        if self.decide(basis).protects_rows:  # It has been shown to hold nothing that is purged.
-            mark = msgspec.structs.replace(mark, rebuilt=basis.began)
-        inside = self.latest_rows(adapter, basis.columns)
-        removed = 0 if new.key else adapter.count(adapter.rows_where(basis.target, inside))
-        ran: list[str] = []
-
-        def counted() -> Mark:
-            before = basis.mark.rows if basis.mark else None
-            rows = None if before is None else before + (new.count or 0) - removed
-            return msgspec.structs.replace(mark, rows=rows)
-
-        with columns.changing(adapter, change, mark, ran, counted) as spec:
-            if new.key and (new.gone or new.count):
-                key = adapter.pruned_key(spec, new.key, new.relation, new.gone, inside)
-                if new.gone:
-                    replaced = adapter.has_key_in(key, adapter.keys_of(key, new.relation, new.gone))
-                    removed = adapter.count(adapter.rows_where(basis.target, replaced))
-                    merged = adapter.merge_rows(spec, new.relation, key, new.gone)
-                else:
-                    merged, removed = adapter.merge_and_count(spec, new.relation, key)
-                ran += merged
-            elif new.count or removed:
-                ran += adapter.replace_rows(spec, new.relation, inside)
-        return Written(ran, counted(), whole=False, added=new.count, removed=removed)
-
-    def _with_moves(self, adapter: Adapter, change: Change, mark: Mark) -> Mark:
-        """Record the oldest row that a run has ever changed, for readers that go by periods."""
-        new, target, stored = change.new, change.basis.target, change.now.mark
-        moved = stored.lags.moved if stored and stored.lags else Lag()
-        if self.moves and new.key and self.top is not None and (new.count or new.gone):
-            column = columns.tagged(adapter, change.basis.columns, "", self.watermark or "")
-            rows = adapter.keys_of(new.key, new.relation, new.gone)
-            is_replaced = adapter.has_key_in(new.key, adapter.may_be_stored(target, rows, new.key))
-            at = adapter.quote(column.name)
-            # Postgres would otherwise walk the watermark's index, from the oldest row on.
-            oldest = f"SELECT MIN({at}), COUNT(*) FROM {adapter.rows_where(target, is_replaced)}"
-            for select in (oldest, f"SELECT MIN({at}) FROM {new.relation}"):
-                moved |= watermark.distance(self.top, adapter.execute(select)[0][0])
-        lags = (mark.lags or _NO_LAGS) | Lags(moved=moved)
-        return msgspec.structs.replace(mark, lags=None if lags == _NO_LAGS else lags)
+        return Written(ran, mark, counts=counts)

@@ -1,10 +1,10 @@
-"""What must hold for the keys of new rows."""
+"""What must hold for the keys and watermarks of new rows."""
 
 from dagster_malloy_warehouses.adapter import Adapter, MergeKey
 from dagster_malloy_warehouses.build.strategies.columns import Columns
 from dagster_malloy_warehouses.samples import row_line
 from dagster_malloy_warehouses.syntax import RESULT, subquery
-from malloy_core.compile.types import CompiledQuery
+from malloy_core.compile.types import Column, CompiledQuery
 from malloy_core.errors import DatabaseError
 
 _SHOWN_ROWS = 6
@@ -28,6 +28,28 @@ def require_unique(
     if key.nullable or (columns and adapter.execute(f"{adapter.repeats(rows, columns)}\nLIMIT 1")):
         _refuse_duplicates(adapter, rows, columns, what, remedy)
     return total, key
+
+
+def require_watermarks(
+    adapter: Adapter, rows: str, column: Column, what: str, inside: str, start: object
+) -> None:
+    """Refuse rows whose watermark is null, or is not `inside` the run that has this start."""
+    null, early = f"{adapter.quote(column.name)} IS NULL", f"NOT ({inside})"
+    counts = (f"COUNT(CASE WHEN {test} THEN 1 END)" for test in (null, early))
+    [(nulls, before)] = adapter.execute(f"SELECT {', '.join(counts)} FROM {rows} AS {RESULT}")
+    if nulls:
+        raise DatabaseError(
+            f'{what} has a null watermark "{column.name}" in {nulls} of its rows, which no run '
+            "would find again. Give them a value with `??`, or leave them out."
+            + shown(adapter, rows, null)
+        )
+    if before:
+        raise DatabaseError(
+            f"The query filters on $WATERMARK, yet {before} of its rows lie before the start, "
+            f"{start}, so it may produce partial aggregates. Filter on the column that the "
+            "watermark comes from, in the same time zone, or remove the filter."
+            + shown(adapter, rows, early)
+        )
 
 
 def _refuse_duplicates(

@@ -3,18 +3,10 @@
 from collections.abc import Sequence
 
 from dagster_malloy_warehouses.adapter import Adapter
-from dagster_malloy_warehouses.build.strategies.base import (
-    Basis,
-    Identity,
-    NewRows,
-    Strategy,
-    needs_rebuild,
-)
-from dagster_malloy_warehouses.build.strategies.incremental import KEEP, Incremental
+from dagster_malloy_warehouses.build.strategies.base import Basis, Identity, NewRows, Strategy
 from dagster_malloy_warehouses.build.strategies.keys import count_with_key, shown
 from dagster_malloy_warehouses.syntax import RESULT, subquery
 from malloy_core.compile.types import Column
-from malloy_core.errors import DatabaseError, Remedy
 
 _Pairs = list[tuple[Column, Column]]
 """Columns as they are stored, and as the new rows have them."""
@@ -23,32 +15,16 @@ _Pairs = list[tuple[Column, Column]]
 def require_no_loss(adapter: Adapter, strategy: Strategy, basis: Basis, new: NewRows) -> None:
     """Refuse a rebuild that nobody asked for, if it would lose rows."""
     before, tag = Identity(), ""
-    if (stored := basis.mark) and stored.strategy == Incremental.name:
+    if (stored := basis.mark) and stored.strategy == "incremental":
         before, tag = Identity(stored.keys[1:], stored.keys[:1]), "refresh=incremental"
     elif stored and stored.strategy == "partitions":
         before, tag = Identity(counted=stored.keys), "partition_by"
-    where, is_merge = "TRUE", strategy.decide(basis).action == "merge"
-    if is_merge and isinstance(strategy, Incremental):  # Any run replaces the latest rows.
-        where = strategy.settled_rows(adapter, new.spec.columns)
+    where = strategy.settled_rows(adapter, basis, new.spec.columns)
     lost = lost_rows(adapter, basis, new, [before, strategy.identity], where)
     if lost is None and stored and stored.keys:
         lost = "rows that the new ones have no key or watermark in common with"
-    if lost and is_merge and isinstance(strategy, Incremental):
-        raise needs_rebuild(
-            f'Each run recomputes all of "{basis.target}", since an incremental table upstream '
-            f"goes by another watermark. That would lose {lost}, so it was left alone. To "
-            "recompute only the latest rows, give it a lookback tag.",
-            strategy.may_rebuild,
-        )
     if lost:
-        advice = (
-            KEEP if isinstance(strategy, Incremental) else tag and f"To keep them, restore {tag}."
-        )
-        raise DatabaseError(
-            f'The query of "{basis.target}" has changed, or one that it reads, or its tags. '
-            f"Rebuilding it would lose {lost}, so it was left alone. {advice}".strip(),
-            remedy=Remedy.FULL_REFRESH,
-        )
+        raise strategy.loss_error(basis, lost, tag and f"To keep them, restore {tag}.")
 
 
 def lost_rows(

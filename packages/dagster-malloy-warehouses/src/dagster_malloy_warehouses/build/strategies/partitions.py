@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from dagster_malloy_warehouses.adapter import Adapter
-from dagster_malloy_warehouses.build import partition_filter, recent_writes
-from dagster_malloy_warehouses.build.mark import Mark, Since, Write
+from dagster_malloy_warehouses.build import partition_filter, recent_writes, repairs
+from dagster_malloy_warehouses.build.mark import Mark, Write
 from dagster_malloy_warehouses.build.partition_filter import Partition, PartitionFilter
 from dagster_malloy_warehouses.build.strategies import columns, losses
 from dagster_malloy_warehouses.build.strategies.base import (
@@ -55,10 +55,16 @@ class Partitions(Strategy):
         count = _count(self.filter.partitions)
         what = f"merge {count:,} partition{'s' * (count != 1)}"
         why = f": {basis.cause}, and the others stay" if _is_edit(basis) else ""
+        if basis.repaired:
+            why = f": {repairs.cause(basis.repaired)}, and the others stay until they are run again"
         return Decision("merge", what + why)
 
-    def since(self, basis: Basis) -> Since | None:
-        return basis.mark.since if basis.mark and not _is_edit(basis) else Since(basis.began)
+    def merged_mark(self, basis: Basis, mark: Mark) -> Mark:
+        is_mixed = not basis.mark or basis.mark.mixed or _is_edit(basis)
+        return msgspec.structs.replace(mark, mixed=is_mixed)
+
+    def obstacle_to_repair(self) -> str:
+        return "it has partitions, which a backfill recomputes, and no watermark"
 
     def prepare(self, adapter: Adapter, query: CompiledQuery, spec: TableSpec) -> TableSpec:
         select = partition_filter.candidates(adapter, spec.select, self.filter, spec.columns)

@@ -1,11 +1,16 @@
 """A table that keeps every version of each row."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from datetime import datetime
+
+import msgspec
 
 from dagster_malloy_warehouses.adapter import Adapter, MergeKey
+from dagster_malloy_warehouses.build import eras, repairs
 from dagster_malloy_warehouses.build.mark import Mark
+from dagster_malloy_warehouses.build.repairs import Repair
 from dagster_malloy_warehouses.build.strategies import columns, keys, watermark
 from dagster_malloy_warehouses.build.strategies.base import (
     Basis,
@@ -16,6 +21,7 @@ from dagster_malloy_warehouses.build.strategies.base import (
     Strategy,
     Written,
 )
+from dagster_malloy_warehouses.build.strategies.rollback import Rollback
 from dagster_malloy_warehouses.build.strategies.versions import History
 from dagster_malloy_warehouses.relations import TableSpec
 from dagster_malloy_warehouses.syntax import RESULT, subquery
@@ -36,6 +42,8 @@ class Snapshot(Strategy):
     valid_to: str = "valid_to"
     track: tuple[str, ...] = ()
     """If any are named, the other columns keep the values with which a version began."""
+    rollback: Rollback | None = None
+    """What `planned` finds, in a repair."""
 
     name = "snapshot"
     keeps_rows = keeps_history = True
@@ -60,11 +68,54 @@ class Snapshot(Strategy):
         mark = basis.mark
         # Somebody else's rows must be versions too, or `require_fit` refuses them.
         if basis.is_table and (period_of(mark) or basis.adopted):
-            return Decision("merge", "merge new versions into its history")
+            return Decision("merge", f"merge new versions into its history{self._why(basis)}")
         # Format 1 does not say whether a table is partitioned.
         kept_rows = mark is not None and (mark.keeps_rows or mark.version == 1)
         protects = basis.is_table and kept_rows and not basis.full_refresh
         return Decision.rebuild("it becomes a snapshot", protects)
+
+    def _why(self, basis: Basis) -> str:
+        if back := self.rollback:
+            return (
+                f": a repair since {repairs.as_text(back.since)} first removes {back.removed:,} "
+                f"version{'s' * (back.removed != 1)} and reopens {back.reopened:,}"
+            )
+        if basis.repaired:
+            return f": {repairs.cause(basis.repaired)}, and the versions recorded before that stay"
+        return ""
+
+    def obstacle_to_repair(self) -> str:
+        if self.updated_at:
+            return (
+                "it is a snapshot with updated_at, whose times are the source's and do not say "
+                "when a version was recorded"
+            )
+        return ""
+
+    def planned(self, adapter: Adapter, query: CompiledQuery, basis: Basis) -> "Snapshot":
+        if not (basis.since and self.decide(basis).action == "merge"):
+            return self
+        if not isinstance(since := basis.since.start, datetime):
+            raise DatabaseError(
+                f'"{basis.target}" is a snapshot, so `since` must be a time, and not {since}.'
+            )
+        rollback = Rollback(adapter, basis, since, *self._period(adapter, basis))
+        return replace(self, rollback=rollback.counted())
+
+    def merged_mark(self, basis: Basis, mark: Mark) -> Mark:
+        found = basis.eras(repairs.as_text(basis.began))
+        if found and self.rollback:
+            found = eras.recomputed(found, repairs.as_text(self.rollback.since))
+        return msgspec.structs.replace(mark, eras=found)
+
+    def mixing(self, adapter: Adapter, basis: Basis, mark: Mark) -> str:
+        known = () if self.updated_at else mark.eras
+        return eras.describe(known, "remove", "") if mark.eras else ""
+
+    def repairs(self, basis: Basis, definition: str) -> tuple[Repair, ...]:
+        if self.rollback:
+            return (Repair(basis.began, definition, self.rollback.start),)
+        return super().repairs(basis, definition)
 
     def adds_to_table(self, basis: Basis) -> bool:
         return False  # `History` casts the values itself.
@@ -114,7 +165,7 @@ class Snapshot(Strategy):
             self._verify_stored(adapter, history)
             if basis.adopted:
                 self._require_null_ends(adapter, history, basis)
-        else:
+        elif not self.rollback:
             _mend_overlaps(adapter, history, staged.spec)
         adapter.analyze(rows)
         select = history.changed_versions(basis, staged)
@@ -123,7 +174,9 @@ class Snapshot(Strategy):
             rows = f"SELECT * FROM {changed}"
             spec = replace(staged.spec, select=rows, columns=history.columns, rewrites=True)
             statements = (*staged.statements, adapter.stage_statement(changed, select))
-            yield NewRows(spec, changed, count, version, statements)
+            new = NewRows(spec, changed, count, version, statements)
+            with self.rollback.added_to(new) if self.rollback else nullcontext(new) as whole:
+                yield whole
 
     def _history(
         self,
@@ -142,17 +195,27 @@ class Snapshot(Strategy):
         updated_at = adapter.column_in(new, self.updated_at or "")
         tracked = [columns.tagged(adapter, new, "track", name) for name in self.track]
         frozen = columns.missing(adapter, values, [*tracked, *key.columns]) if tracked else []
-        return History(adapter, basis.target, values, key, ignored, frozen, updated_at, *period)
+        history = History(adapter, basis.target, values, key, ignored, frozen, updated_at, *period)
+        return replace(history, earlier=self.rollback.earlier_rows() if self.rollback else "")
+
+    def _period(self, adapter: Adapter, basis: Basis) -> tuple[Column, Column]:
+        """Return the stored `valid_from` and `valid_to`, or refuse the table."""
+
+        def stored(tag: str, name: str) -> Column:
+            column = adapter.column_in(basis.columns, name)
+            if column and adapter.family(column) in _TIMESTAMPS:
+                return column
+            raise DatabaseError(
+                f'The history in "{basis.target}" has no timestamp column "{name}", so it was left '
+                f"alone. Name the column with #(dagster) {tag}=NAME, or start a new history with "
+                "table=NAME."
+            )
+
+        return stored("valid_from", self.valid_from), stored("valid_to", self.valid_to)
 
     def require_fit(self, adapter: Adapter, basis: Basis, new: columns.Columns) -> None:
         what, stored = f'The history in "{basis.target}"', basis.columns
-        for tag, name in (("valid_from", self.valid_from), ("valid_to", self.valid_to)):
-            column = adapter.column_in(stored, name)
-            if not column or adapter.family(column) not in _TIMESTAMPS:
-                raise DatabaseError(
-                    f'{what} has no timestamp column "{name}", so it was left alone. Name the '
-                    f"column with #(dagster) {tag}=NAME, or start a new history with table=NAME."
-                )
+        self._period(adapter, basis)
         faults = [
             f'its rows lack the key "{name}"'
             for name in self.merge_key
@@ -167,7 +230,7 @@ class Snapshot(Strategy):
 
     def _verify_stored(self, adapter: Adapter, history: History) -> None:
         """Refuse rows that were not written under this key, unless they are versions by it."""
-        table, key = adapter.relation(history.target), history.key.columns
+        table, key = history.stored, history.key.columns
         what = f'The history in "{history.target}"'
         remedy = "Correct merge_key or the rows, or start a new history with #(dagster) table=NAME."
         undated = f"{adapter.quote(self.valid_from)} IS NULL"
@@ -176,7 +239,7 @@ class Snapshot(Strategy):
                 f'{what} has rows with no "{self.valid_from}". {remedy}'
                 + keys.shown(adapter, table, undated)
             )
-        current = adapter.rows_where(history.target, self.latest_rows(adapter, history.columns))
+        current = history.rows_where(self.latest_rows(adapter, history.columns))
         keys.require_unique(adapter, subquery(f"SELECT * FROM {current}"), key, what, remedy)
         keys.require_unique(adapter, table, [*key, history.valid_from], what, remedy)
 
@@ -199,19 +262,22 @@ class Snapshot(Strategy):
         basis, new = change.basis, change.new
         if new.key is None:
             return new.relation
-        kept = f"NOT {adapter.has_key_in(new.key, new.relation)}"
+        kept = (
+            f"NOT {adapter.has_key_in(new.key, adapter.keys_of(new.key, new.relation, new.gone))}"
+        )
         return columns.combined(adapter, basis, new, kept)
 
     def write(self, adapter: Adapter, change: Change) -> Written | None:
-        if change.is_superseded:
+        if change.is_superseded and not self.rollback:
             return None
         change.require_basis()
         new, basis, mark = change.new, change.basis, change.mark
         if new.key is None:
             ran = adapter.replace(change.spec_with(adapter, mark), change.existing)
             adapter.analyze(adapter.relation(basis.target))
-            return Written(ran, mark, added=new.count, removed=0)
+            return Written(ran, mark, counts={"added": new.count or 0, "closed": 0})
 
+        mark, back = msgspec.structs.replace(mark, eras=change.partial_mark.eras), self.rollback
         counts = f"COUNT(*), COUNT({adapter.quote(self.valid_to)})"
         [(changed, closed)] = adapter.execute(f"SELECT {counts} FROM {new.relation} AS {RESULT}")
         if closed and not new.count:
@@ -220,17 +286,24 @@ class Snapshot(Strategy):
                 "current, since an emptied source would close them all. Check the source. "
                 f'If the rows are really gone, set their "{self.valid_to}" in the database.'
             )
-        ran, replaced = [], 0
+        ran, stored = back.copy_removed() if back else [], 0
+        if back:
+            earlier = f"{back.earlier_rows()} AS {RESULT}"
+            stored = adapter.count(f"{earlier} WHERE {adapter.has_key_in(new.key, new.relation)}")
         with columns.changing(adapter, change, mark, ran) as spec:
-            if changed:
-                merged, replaced = adapter.merge_and_count(spec, new.relation, new.key)
+            if back:
+                ran += adapter.merge_rows(spec, new.relation, new.key, new.gone)
+            elif changed:
+                merged, stored = adapter.merge_and_count(spec, new.relation, new.key)
                 ran += merged
         if changed:
             key = MergeKey(new.key.columns[:-1])
             history = self._history(adapter, basis, spec.columns, spec.columns, key)
             with adapter.finishing("look for versions that overlap"):
                 _mend_overlaps(adapter, history, spec)
-        return Written(ran, mark, whole=False, added=int(changed) - replaced, removed=int(closed))
+        done = {"added": int(changed) - stored, "closed": int(closed)}
+        done |= {"removed": back.removed, "reopened": back.reopened} if back else {}
+        return Written(ran, mark, whole=False, counts=done)
 
 
 def period_of(mark: Mark | None) -> tuple[str, ...]:

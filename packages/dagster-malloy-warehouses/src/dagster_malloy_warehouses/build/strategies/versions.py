@@ -31,6 +31,18 @@ class History:
     updated_at: Column | None
     valid_from: Column
     valid_to: Column
+    earlier: str = ""
+    """In a repair, the relation that stands for the stored rows."""
+
+    @property
+    def stored(self) -> str:
+        return self.earlier or self.adapter.relation(self.target)
+
+    def rows_where(self, condition: str) -> str:
+        """Return some of the stored rows, as SQL fit to follow FROM."""
+        if self.earlier:
+            return f"{self.earlier} AS _earlier WHERE {condition}"
+        return self.adapter.rows_where(self.target, condition)
 
     @property
     def columns(self) -> tuple[Column, ...]:
@@ -50,7 +62,7 @@ class History:
         Only keys are carried from the comparison, since a SELECT may not have twice the columns.
         """
         adapter, valid_to = self.adapter, self._name(self.valid_to)
-        current = adapter.rows_where(self.target, f"{valid_to} IS NULL")
+        current = self.rows_where(f"{valid_to} IS NULL")
         sides = (
             f"(SELECT {aligned(adapter, self.values, new.spec.columns)}, TRUE AS _present"
             f" FROM {new.relation} AS {RESULT}) AS _new",
@@ -67,7 +79,7 @@ class History:
         return (
             f"WITH _pairs AS (\n{self._pairs(*sides, basis.columns)}\n), _returned AS (\n"
             f"SELECT {named}, MAX(_past.{valid_to}) AS _ended\n"
-            f"FROM _pairs JOIN {adapter.relation(self.target)} AS _past"
+            f"FROM _pairs JOIN {self.stored} AS _past"
             f" ON {adapter.same_key(self.key, ours, self._of('_past'))}\n"
             f"WHERE _pairs._since IS NULL GROUP BY {', '.join(ours)}\n), _timed AS (\n"
             f"SELECT _pairs.*, {self._moment(basis.began)} AS _at\n"

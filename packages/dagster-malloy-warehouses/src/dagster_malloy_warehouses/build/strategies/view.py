@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from dagster_malloy_warehouses.adapter import Adapter
+from dagster_malloy_warehouses.build.repairs import Repair
 from dagster_malloy_warehouses.build.strategies.base import Basis, Decision, Strategy
 from dagster_malloy_warehouses.relations import TableSpec
 from malloy_core.compile.types import CompiledQuery
@@ -18,6 +19,9 @@ class View(Strategy):
     def decide(self, basis: Basis) -> Decision:
         cause = basis.cause if basis.difference else "its query is the same"
         return replace(super().decide(basis), reason=f"rebuild the view: {cause}")
+
+    def repairs(self, basis: Basis, definition: str) -> tuple[Repair, ...]:
+        return ()  # Its readers look at the tables beneath it.
 
     def prepare(self, adapter: Adapter, query: CompiledQuery, spec: TableSpec) -> TableSpec:
         if hazards := adapter.view_hazards(query):

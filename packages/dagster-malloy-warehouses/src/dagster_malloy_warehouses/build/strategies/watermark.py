@@ -8,6 +8,7 @@ from zoneinfo import ZoneInfo
 
 from dagster_malloy_warehouses.adapter import Adapter
 from dagster_malloy_warehouses.build.lags import Lag
+from dagster_malloy_warehouses.build.repairs import as_point
 from dagster_malloy_warehouses.relations import Target
 from dagster_malloy_warehouses.syntax import Syntax
 from malloy_core.compile.givens import WATERMARK
@@ -126,6 +127,29 @@ def start_from(top: Watermark, lookback: Lookback, grain: Grain | None) -> Water
     except OverflowError:
         return None
     return start if isinstance(top, datetime) else start.date()
+
+
+def rewound(start: Watermark, to: str, grain: Grain | None) -> Watermark:
+    """Return a start moved back to the period that holds a repair's, if that is earlier."""
+    point = as_point(to)
+    if isinstance(point, Decimal):
+        assert not isinstance(start, date)
+        number = float(point) if isinstance(start, float) else point
+        return min(start, math.floor(point) if isinstance(start, int) else number)
+    assert isinstance(start, date)
+    if point.year > 1 and grain:
+        point = _floor(point, grain if isinstance(start, datetime) else Grain(grain.unit))
+    if not isinstance(start, datetime):
+        return min(start, point.date())
+    return min(start, point if start.tzinfo else point.replace(tzinfo=None))
+
+
+def lowest(adapter: Adapter, target: Target, column: Column) -> Watermark | None:
+    """Return the lowest stored watermark."""
+    rows = adapter.rows_where(target, "TRUE")
+    [(value,)] = adapter.execute(f"SELECT MIN({adapter.quote(column.name)}) FROM {rows}")
+    is_finite = isinstance(value, date) or (value is not None and math.isfinite(value))
+    return value if is_finite else None
 
 
 def _floor(moment: datetime, grain: Grain) -> datetime:

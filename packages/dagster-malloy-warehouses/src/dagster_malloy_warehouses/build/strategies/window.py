@@ -11,6 +11,7 @@ from dagster_malloy_warehouses.build.strategies.keys import count_with_key
 from dagster_malloy_warehouses.relations import Target
 from dagster_malloy_warehouses.syntax import RESULT, select_from, subquery
 from malloy_core.compile.types import Column
+from malloy_core.errors import DatabaseError
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Window:
     """The conditions that a computed row, and a stored row, is at or after the start."""
     mirrors: bool = False
     """Its inputs drop no old rows, so a stored row that the result lacks is to go."""
+    mends: bool = False
+    """It is a repair of rows from other code, which may have grouped them otherwise."""
 
     @property
     def _at(self) -> str:
@@ -94,6 +97,24 @@ class Window:
             may_rebuild,
         )
 
+    def require_sources(self, settled: str) -> None:
+        """Without a key, refuse a repair of settled rows whose watermarks the input has lost."""
+        assert self.watermark is not None
+        adapter, key = self.adapter, MergeKey((self.watermark,))
+        lost = f"{self.latest_stored} AND {settled}"
+        with self._changes() as changes:
+            for rows in (self.new.relation, *[subquery(changes)] * bool(changes)):
+                lost += f" AND NOT {adapter.has_key_in(key, rows)}"
+            [(count, last)] = adapter.execute(
+                f"SELECT COUNT(*), MAX({self._at}) FROM {adapter.rows_where(self.target, lost)}"
+            )
+        if count:
+            raise DatabaseError(
+                f'The repair would lose {count:,} of the rows of "{self.target}", which its source '
+                f"no longer has, so it was left alone. Give a `since` after {last}, or restore the "
+                "source. If the rows should go, delete them first."
+            )
+
     def missed_keys(self, keeps_old_rows: bool) -> AbstractContextManager[str]:
         """Hold the keys whose input has changed and that have no new row, if any of them matter."""
 
@@ -152,7 +173,10 @@ class Window:
             latest = subquery(f"{select_from(changes)}\nWHERE {self.latest}")
             causes.append(adapter.has_key_in(key, latest))
         steps = self.inputs.changes.groupings
-        if not keeps_old_rows and any(s.driving and s.kind in ("aggregate", "sql") for s in steps):
+        groups = any(s.driving and s.kind in ("aggregate", "sql") for s in steps)
+        if groups and self.mends and self.watermark:
+            causes.append(adapter.has_key_in(MergeKey((self.watermark,)), self.new.relation))
+        if groups and not keeps_old_rows:
             # A group that its rows have left is gone, unless the source holds only a batch. Such
             # a source lacks groups of the period before the start too.
             whole = subquery(held.enter_context(self._whole()))

@@ -52,7 +52,7 @@ def _table(context: Context, wanted: Wanted, foreseen: dict[Key, Foreseen]) -> D
         rehearse(adapter, build, rehearsal.result)
         rows = subquery(build.query.sql) if knows_rows else None
         rehearse_change(adapter, build, rows, rehearsal.result)
-    foreseen[wanted.model.key] = _after(wanted, build, decision, rehearsal)
+    after = foreseen[wanted.model.key] = _after(wanted, build, decision, rehearsal)
 
     unless = ""
     if decision.protects_rows and not knows_rows:
@@ -61,7 +61,9 @@ def _table(context: Context, wanted: Wanted, foreseen: dict[Key, Foreseen]) -> D
         unless = "it may be skipped if its inputs come out the same"
     if unless and earlier:
         unless += f", which depends on the new rows of {', '.join(dict.fromkeys(earlier))}"
-    return replace(decision, reason=f"{decision.reason}; {unless}") if unless else decision
+    mixing = build.strategy.mixing(adapter, build.basis, after.mark) if after.mark else ""
+    remarks = [decision.reason, unless, mixing]
+    return replace(decision, reason="; ".join(filter(None, remarks)))
 
 
 def _after(wanted: Wanted, build: Build, decision: Decision, rehearsal: Rehearsal) -> Foreseen:

@@ -46,8 +46,7 @@ def table_result(options: RunOptions, wanted: Wanted, build: Build, built: Built
         data_version=built.mark.data_version if built.mark else "",
         skipped=built.skipped,
         start=None if built.skipped else start_of(build),
-        rows_added=built.rows_added,
-        rows_removed=built.rows_removed,
+        counts=built.counts,
         has_versions=build.strategy.keeps_history,
     )
     with optional_detail("preview", notes, options.wording):

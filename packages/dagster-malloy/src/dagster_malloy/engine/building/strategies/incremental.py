@@ -1,9 +1,9 @@
 """What an incremental table learns from the queries and tables that its rows come through."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
-from functools import partial, reduce
+from functools import reduce
 from operator import or_
 
 import msgspec
@@ -17,11 +17,13 @@ from dagster_malloy_warehouses.build.mark import Mark
 from dagster_malloy_warehouses.build.pipeline import Build
 from dagster_malloy_warehouses.build.strategies import Incremental
 from dagster_malloy_warehouses.build.strategies.inputs import Inputs
+from dagster_malloy_warehouses.build.strategies.snapshot import period_of
 from dagster_malloy_warehouses.build.strategies.watermark import (
     Watermark,
     in_zone,
     uses_given,
 )
+from dagster_malloy_warehouses.relations import Target
 from malloy_core.compile.givens import WATERMARK, Givens
 from malloy_core.compile.types import CompiledQuery, Origin, StoredInput, TableInput
 from malloy_core.errors import MalloyError, ModelError
@@ -79,7 +81,9 @@ def with_inputs(context: Context, model: Model, build: Build) -> Build:
 
 
 def with_lags(context: Context, build: Build) -> Build:
-    """Return any build with the lags of its inputs, so that a late row reaches every reader."""
+    """Return any build with its inputs' lags and repairs, so that those rows reach every reader."""
+    repairs = (each for mark in _marks(context, build.query) for each in mark.repairs)
+    build = replace(build, input_repairs=tuple(sorted(repairs, key=lambda each: each.began)))
     strategy, lags = build.strategy, _lags_of(context, build.query)
     if isinstance(strategy, Incremental):
         strategy = replace(strategy, upstream=_upstream_of(context, strategy))
@@ -97,43 +101,55 @@ def _upstream_of(context: Context, strategy: Incremental) -> Upstream:
         field = database.column_in(of.fields, strategy.watermark or "")
         return field.origins if field else ()
 
-    def incremental(of: CompiledQuery) -> list[tuple[str, Mark]]:
+    def holding(of: CompiledQuery) -> list[tuple[str, Mark]]:
         # Where SQL does not show which table has the column, any of those that it reads may.
         reads = [(o.column, _reading(of, [o])) for o in origins(of)]
         return [
             (column, mark)
             for column, reader in reads or [(strategy.watermark or "", inputs.whole)]
             for mark in _marks(context, reader, direct=True)
-            if mark.strategy == Incremental.name
         ]
 
+    def incremental(of: CompiledQuery) -> list[tuple[str, Mark]]:
+        return [each for each in holding(of) if each[1].strategy == Incremental.name]
+
+    def goes_by(column: str, mark: Mark) -> bool:
+        names = mark.keys[:1] if mark.strategy == Incremental.name else period_of(mark)
+        is_named = database.column_key(column) in map(database.column_key, names)
+        return is_named and not query.watermark.computed
+
+    aligned = [mark for column, mark in holding(query) if goes_by(column, mark)]
+    holders = frozenset(mark.owner.definition for mark in aligned if mark.owner)
     lags = _lags_of(context, _reading(inputs.whole, origins(inputs.whole)))
     tables = incremental(query)
     unbounded = any(
-        query.watermark.computed
-        or (mark.lags and mark.lags.unbounded)
-        or database.column_key(column) != database.column_key("".join(mark.keys[:1]))
-        for column, mark in tables
+        not goes_by(column, mark) or (mark.lags and mark.lags.unbounded) for column, mark in tables
     )
     if unbounded and strategy.lookback is not None:  # Those lags are distances in another column.
         lags, unbounded = Lags(), False
+    is_history = 0 < len(origins(query)) == len([*filter(period_of, aligned)])
+    known = Upstream(Lags(lags.late, unbounded=unbounded), holders=holders, is_history=is_history)
     if strategy.moves and not incremental(inputs.changes):  # Their inputs show its changed keys.
-        return Upstream(Lags(lags.late, unbounded=unbounded))
+        return known
     has_other = len(tables) != len(origins(query)) or query.watermark.expires
     times = [] if has_other else [mark.rebuilt or _LONG_AGO for _, mark in tables]
-    intact = partial(_is_intact, context, _reading(query, origins(query)))
-    return Upstream(Lags(lags.late, lags.moved, unbounded), max(times, default=None), intact)
+    return msgspec.structs.replace(
+        known,
+        lags=Lags(lags.late, lags.moved, unbounded),
+        kept_since=max(times, default=None),
+        rows=tuple(_row_counts(context, _reading(query, origins(query)))),
+    )
 
 
-def _is_intact(context: Context, query: CompiledQuery) -> bool:
-    """Tell whether the incremental tables that a query reads have the rows that their runs left."""
-    resolver, intact = context.resolver, []
+def _row_counts(context: Context, query: CompiledQuery) -> Iterator[tuple[Target, int | None]]:
+    """Yield the incremental tables that a query reads, with the rows that their runs left."""
+    resolver = context.resolver
     for read in resolver.inputs.named_in(query.reads):
-        mark, target = resolver.mark_of(read), resolver.read_from(read.builder)
+        chosen = resolver.choices([read]).get(read.builder.label)
+        target = chosen.target if chosen else resolver.production(read.builder)
+        mark = resolver.mark_of(read)
         if mark and target and mark.strategy == Incremental.name:
-            adapter = resolver.connections.adapter(read.connection)
-            intact.append(adapter.count(adapter.relation(target)) == mark.rows)
-    return bool(intact) and all(intact)
+            yield target, mark.rows
 
 
 def _reading(query: CompiledQuery, origins: Sequence[Origin]) -> CompiledQuery:

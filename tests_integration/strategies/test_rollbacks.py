@@ -1,0 +1,68 @@
+"""A repair that is killed, or overtaken, loses nothing."""
+
+from contextlib import suppress
+from itertools import count
+
+import pytest
+
+from dagster_malloy_warehouses.build.pipeline import stage
+from dagster_malloy_warehouses.build.repairs import as_text, parse_since
+from dagster_malloy_warehouses.build.strategies import Incremental, OutdatedBuild, Snapshot
+from tests_integration.adapters.queries import build_of, publish, stored
+
+RIGHT, WRONG = [("a", 1, 1), (None, 2, 1), ("c", 3, 1)], [("a", 1, 9), ("x", 2, 9), ("c", 3, 9)]
+WRITES = ("CREATE", "DELETE", "INSERT", "MERGE", "COMMENT", "ALTER", "COMMIT", "BEGIN")
+strategies = pytest.mark.parametrize(
+    "strategy", [Snapshot(("k",)), Incremental("w", lookback=9)], ids=["snapshot", "incremental"]
+)
+
+
+class Killed(BaseException):
+    pass
+
+
+def deployed(database, strategy):
+    """Store right rows and then wrong ones. Return the right ones as stored, and the repair."""
+    adapter = database.adapter()
+    publish(adapter, build_of(database, "k w n", *RIGHT, strategy=strategy))
+    right = stored(database)
+    built = publish(adapter, build_of(database, "k w n", *WRONG, strategy=strategy))
+    since = parse_since(as_text(built.mark.began) if strategy.keeps_history else "1")
+    return right, build_of(database, "k w n", *RIGHT, strategy=strategy, since=since)
+
+
+@strategies
+def test_a_repair_that_dies_before_any_write_leaves_the_old_rows_or_the_new(database, strategy):
+    right, repair = deployed(database, strategy)
+    wrong = stored(database)
+    for survived in count():
+        adapter, writes = database.adapter(), []
+
+        def execute(sql, *rest, run=adapter.execute, writes=writes, last=survived):
+            writes += [sql] * sql.lstrip().startswith(WRITES)
+            if len(writes) > last:  # Nor does it clean up.
+                raise Killed
+            return run(sql, *rest)
+
+        adapter.execute = execute
+        with suppress(Killed):
+            publish(adapter, repair)
+        adapter.close()
+        if stored(database) != wrong:
+            break
+        assert len(writes) > survived
+    assert survived > 0
+    assert stored(database) == right
+    copies = [stored(database, name) for name in database.relations() if "__removed_" in name]
+    assert bool(copies) == strategy.keeps_history
+    assert all([row[:3] for row in rows] == sorted(WRONG) for rows in copies)
+
+
+@strategies
+@pytest.mark.databases("duckdb", "postgres")
+def test_a_repair_that_a_later_run_overtakes_starts_again(database, strategy):
+    _, repair = deployed(database, strategy)
+    with stage(database.adapter(), repair) as staged:
+        publish(database.adapter(), build_of(database, "k w n", *WRONG, strategy=strategy))
+        with pytest.raises(OutdatedBuild):
+            staged.publish()

@@ -157,6 +157,11 @@ def test_the_readme_loads_another_day_and_changes_a_model(tmp_path):
     )
     in_dev = "SELECT table_name FROM information_schema.tables WHERE table_schema LIKE '%dev'"
 
+    described, answered = follow(tmp_path, "Ask a question")
+    assert re.search(r"revenue +measure +number +Money taken", described)
+    for status, orders in sql(tmp_path, "SELECT status, count(*) FROM raw.orders GROUP BY 1"):
+        assert re.search(rf"{status} +{orders:,} ", answered)
+
     steps = follow(tmp_path, "Change a model")
     assert "1 passed." in next(steps)
     assert "Built 1 table." in next(steps)

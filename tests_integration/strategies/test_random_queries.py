@@ -11,6 +11,7 @@ from dagster_malloy.engine.graph.builder import Naming, build_graph
 from dagster_malloy.engine.options import GraphOptions, RunOptions
 from dagster_malloy.engine.plan import Selection
 from dagster_malloy.engine.progress import Finished
+from dagster_malloy.engine.questions.answers import sql_of
 from dagster_malloy.engine.run import Run
 from tests_integration.adapters.queries import literal
 from tests_integration.strategies.random_queries import LOOKBACK, SUM, chain
@@ -135,7 +136,7 @@ def follow(database, folder, chance, definitions):
             built = [outcome.result.model for outcome in outcomes if outcome.result]
             if not index:
                 wanted = [each.key for each in built]
-                whole = {m.key: run.context.runner.sql(m.node) for m in built if m.tags.refresh}
+                whole = {m.key: sql_of(m.node, run.context.runner) for m in built if m.tags.refresh}
         for failure in (failure for outcome in outcomes for failure in outcome.failures):
             name, error = failure.label.split("/")[-1], str(failure.error)
             assert not index, f"{error}\n{written(name)}"

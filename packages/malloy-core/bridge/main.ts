@@ -35,6 +35,7 @@ import { outline } from "./outline.ts";
 import { prune, shape } from "./partial.ts";
 import { suspend, withAmendments } from "./patches.ts";
 import { problemOf } from "./problems.ts";
+import { expressionStart } from "./questions.ts";
 import { Translator } from "./translator.ts";
 import { typeOf, wordOf } from "./vocabulary.ts";
 
@@ -46,6 +47,7 @@ const translators = new Map<number, Translator>();
 
 function dispatch(method: string, args: unknown[]): unknown {
   if (method === "outline") return outline(args[0] as string);
+  if (method === "expressionStart") return expressionStart(args[0] as string);
   if (method === "shape") return shape(args[0] as string);
   if (method === "prune") return prune(args[0] as string, args[1] as [number, number][]);
   if (method === "wordOf") return wordOf(args[0] as string);

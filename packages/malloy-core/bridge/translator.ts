@@ -11,6 +11,7 @@ import { tagsOf } from "./notes.ts";
 import type { Plan } from "./planning/plans.ts";
 import { planned, stagesOf } from "./planning/queries.ts";
 import { problemOf, Refusal } from "./problems.ts";
+import { membersOf } from "./questions.ts";
 import { describeFields, notesOf, orderOf } from "./results.ts";
 import { edited, editsOf, followWatermark } from "./tracing/changes.ts";
 import { drives } from "./tracing/groupings.ts";
@@ -210,6 +211,12 @@ export class Translator {
     const fields = describeFields(source.fields, new Tracer(def, blocks).source(source));
     const keys = source.primaryKey ? [source.primaryKey] : [];
     return { query: { sql: "", connection: source.connection, fields, keys } };
+  }
+
+  /** What a query on a source, or on one of its joins, can name. It is a query with no SQL. */
+  members(id: number, name: string, ...path: string[]) {
+    const source = this.models.get(id)!.def.contents[name] as ir.SourceDef;
+    return { query: { sql: "", connection: source.connection, fields: membersOf(source, path) } };
   }
 }
 

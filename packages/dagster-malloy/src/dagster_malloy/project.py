@@ -1,20 +1,42 @@
-"""A folder of models, and how its manifest is kept."""
+"""A folder of models, to load and to query."""
 
-import logging
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from malloy_core.errors import ConfigError
-from malloy_core.project.files import Globs, Scope
-from malloy_core.project.loader import Project, load_project, trust_project
-from malloy_core.project.manifest import MANIFEST_NAME, Manifest, read_manifest, write_manifest
+from dagster_malloy.engine.model_files import ModelFiles
+from malloy_core.errors import Remedy, worded
 
-_log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    import polars as pl
+
+    from dagster_malloy.engine.context import Context
+    from dagster_malloy.engine.models import ModelGraph
+    from dagster_malloy.engine.options import RunOptions
+    from dagster_malloy.engine.questions.descriptions import Description
+    from malloy_core.project.graph import Node
+
+T = TypeVar("T")
+
+_SETTINGS = "under [tool.dagster-malloy] in pyproject.toml"
+_WORDING = {
+    Remedy.DATABASE: f"Pass database=, set `database` {_SETTINGS}, or describe the connection in "
+    "malloy-config.json.",
+    Remedy.DATABASE_FOR_EACH: 'Give each connection its database, with database={"NAME": …}.',
+    Remedy.GIVENS: "Pass it in givens=, or declare a default.",
+    Remedy.PROJECT_DIR: "Create it, or correct its path.",
+    Remedy.SAME_SCHEMA: f"If it was built with a target_schema, set the same {_SETTINGS}.",
+    Remedy.TARGET_SCHEMA: f"Set `target_schema` {_SETTINGS}.",
+}
 
 
 @dataclass(frozen=True)
-class MalloyProject:
-    """Malloy models on disk.
+class MalloyProject(ModelFiles):
+    """Malloy models on disk. It holds no connection, and threads may share it.
 
     Args:
         path: A folder, searched recursively, or one file.
@@ -22,31 +44,129 @@ class MalloyProject:
             `malloy_manifest.json` in the folder is read if it is there, and is never written.
         auto_recompile_if_stale: If False, the manifest is trusted and no model is read at load.
             A run on files that have changed then fails, naming them.
+
+    Example:
+        MalloyProject("models").query("orders -> { group_by: status; aggregate: revenue }")
     """
 
-    path: str | Path
-    manifest_path: str | Path | None = None
-    auto_recompile_if_stale: bool = True
+    def query(
+        self,
+        text: str,
+        *,
+        givens: Mapping[str, Any] | None = None,
+        database: object | None = None,
+        environment: str | None = None,
+    ) -> pl.DataFrame:
+        """Run a query on the models as they are now, reading the tables that builds have stored.
 
-    def load(
-        self, select: Globs = None, exclude: Globs = None, *, use_manifest: bool = True
-    ) -> Project:
-        """Return the selected files' definitions."""
-        scope = Scope.of(self.path, select, exclude)
-        path = Path(self.manifest_path or scope.root / MANIFEST_NAME).expanduser()
-        if use_manifest and not self.auto_recompile_if_stale:
-            return trust_project(scope, path)
-        previous = read_manifest(path) if use_manifest else None
-        project = load_project(scope, previous)
-        if self.manifest_path and use_manifest:
-            _write_back(path, previous, project)
-        return project
+        Malloy can hold SQL, so never pass text from someone who may not run SQL.
+
+        Args:
+            text: Any Malloy query, or a query's name or asset key.
+            givens: The value of each `$NAME`. One that nothing declares takes its value's type.
+            database: A DuckDB file, a URL, a database's settings or its Dagster resource; or a
+                dict of those by connection name. By default the project's settings say which, or
+                else `malloy-config.json` does.
+            environment: The environment to read, or "production". By default `MALLOY_ENV`, from
+                the process or from `.env`.
+
+        Example:
+            project.query("orders -> by_month + { where: status = $S }", givens={"S": "paid"})
+        """
+        from dagster_malloy.engine.questions.answers import answer
+
+        def fetch(node: Node, context: Context) -> pl.DataFrame:
+            return answer(node, context).fetch()
+
+        return self._ask(text, fetch, database, environment, _options(givens))
+
+    def sql(
+        self,
+        text: str,
+        *,
+        givens: Mapping[str, Any] | None = None,
+        database: object | None = None,
+        environment: str | None = None,
+    ) -> str:
+        """Return the SQL that `query` would send.
+
+        Args:
+            text, givens, database, environment: As for `query`.
+
+        Example:
+            print(project.sql("orders -> { aggregate: revenue }"))
+        """
+        from dagster_malloy.engine.questions.answers import sql_of
+
+        return self._ask(text, sql_of, database, environment, _options(givens))
+
+    def describe(
+        self,
+        name: str | None = None,
+        *,
+        givens: Mapping[str, Any] | None = None,
+        database: object | None = None,
+        environment: str | None = None,
+    ) -> list[Description]:
+        """List a source's dimensions, measures, joins and views; or with no name, the sources.
+
+        Each has a `name`, `kind`, `type` and `description`.
+
+        Args:
+            name: A source, a query or an asset key. `orders.users` is the join `users` of `orders`.
+            givens, database, environment: As for `query`.
+
+        Example:
+            measures = [each.name for each in project.describe("orders") if each.kind == "measure"]
+        """
+        from dagster_malloy.engine.questions import descriptions
+        from dagster_malloy.engine.questions.folders import call_on
+
+        with self._opened(database, environment) as graph:
+            if name is None:
+                return descriptions.list_sources([graph])
+            _, node, joins = descriptions.find_described([graph], name)
+            options = _options(givens)
+            return call_on(
+                graph, node, options, lambda c: descriptions.describe_source(c, node, joins)
+            )
+
+    def _ask(
+        self,
+        text: str,
+        work: Callable[[Node, Context], T],
+        database: object,
+        environment: str | None,
+        options: RunOptions,
+    ) -> T:
+        from dagster_malloy.engine.questions.folders import call_on
+        from dagster_malloy.engine.questions.lookup import find_question, require_known_givens
+
+        with self._opened(database, environment) as graph:
+            _, node = find_question([graph], text, options.givens)
+            require_known_givens(options.givens, [graph.project], node, "The call")
+            return call_on(graph, node, options, lambda context: work(node, context))
+
+    @contextmanager
+    def _opened(self, database: object, environment: str | None) -> Iterator[ModelGraph]:
+        from dagster_malloy.engine.questions.folders import open_folder
+
+        with worded(_WORDING), ExitStack() as stack:
+            if isinstance(database, Mapping):
+                database = {name: _ready(each, stack) for name, each in database.items()}
+            yield open_folder(self, _ready(database, stack), environment)
 
 
-def _write_back(path: Path, previous: Manifest | None, project: Project) -> None:
-    manifest = project.manifest_after(previous)
-    try:
-        if manifest != previous:
-            write_manifest(path, manifest)
-    except ConfigError as error:
-        _log.warning("%s The models were loaded all the same.", error)
+def _options(givens: Mapping[str, Any] | None) -> RunOptions:
+    from dagster_malloy.engine.options import RunOptions
+
+    return RunOptions(givens=dict(givens or {}), wording=_WORDING)
+
+
+def _ready(database: object, stack: ExitStack) -> object:
+    """Only a caller that has imported Dagster can have one of its resources."""
+    if "dagster" not in sys.modules:
+        return database
+    from dagster_malloy.resource import with_variables_read
+
+    return with_variables_read(database, stack)

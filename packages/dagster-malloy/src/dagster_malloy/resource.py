@@ -89,8 +89,8 @@ class MalloyResource(ConfigurableResource):  # type: ignore[type-arg]
         """Return the SQL of a query, with every query beneath it written out.
 
         Args:
-            file_path: The file that defines the query.
-            query_name: The query's name, or a view's, as `source -> view`.
+            file_path: The file, or the folder of models, that defines what the query names.
+            query_name: A query's name, or any Malloy query, such as `orders -> by_month`.
             givens: Values for the model's givens. They override the resource's.
             database: A Dagster database resource to read schemas from. Without it, DuckDB
                 connections use an embedded DuckDB, and others `malloy-config.json`.
@@ -98,8 +98,10 @@ class MalloyResource(ConfigurableResource):  # type: ignore[type-arg]
         Example:
             print(MalloyResource().compile_query("models/sales.malloy", "by_region"))
         """
+        from dagster_malloy.engine.questions.answers import sql_of
+
         with self._open(file_path, query_name, givens, database) as (runner, node):
-            return runner.sql(node)
+            return sql_of(node, runner)
 
     def execute_query(
         self,
@@ -117,8 +119,10 @@ class MalloyResource(ConfigurableResource):  # type: ignore[type-arg]
         Example:
             frame = MalloyResource().execute_query("models/sales.malloy", "orders -> by_month")
         """
+        from dagster_malloy.engine.questions.answers import answer
+
         with self._open(file_path, query_name, givens, database) as (runner, node):
-            return runner.query(node).typed().fetch()
+            return answer(node, runner).fetch()
 
     def stream_query(
         self,
@@ -141,10 +145,12 @@ class MalloyResource(ConfigurableResource):  # type: ignore[type-arg]
             for frame in MalloyResource().stream_query("models/events.malloy", "clicks"):
                 print(frame.height)
         """
+        from dagster_malloy.engine.questions.answers import answer
+
         if batch_size < 1:
             raise ConfigError(f"batch_size must be at least 1, not {batch_size}.")
         with self._open(file_path, query_name, givens, database) as (runner, node):
-            yield from runner.query(node).typed().stream(batch_size)
+            yield from answer(node, runner).stream(batch_size)
 
     def _options(self) -> RunOptions:
         settings = {name: getattr(self, name) for name in MalloyResource.model_fields}
@@ -154,15 +160,20 @@ class MalloyResource(ConfigurableResource):  # type: ignore[type-arg]
     def _open(
         self, path: str | Path, name: str, givens: Mapping[str, Any] | None, database: object | None
     ) -> Iterator[tuple["QueryRunner", "Node"]]:
-        from dagster_malloy.engine.querying.runner import open_query
+        from dagster_malloy.engine.questions.files import open_query
 
         values = merged(self.givens, givens)
         options = replace(self._options(), givens=values, wording=_CALL_WORDING)
         with ExitStack() as stack:
-            # Outside a run, EnvVars have not been read. Dagster takes half a second to do so.
-            if isinstance(database, ConfigurableResource) and _has_variables(vars(database)):
-                database = stack.enter_context(initialized(database))
+            database = with_variables_read(database, stack)
             yield stack.enter_context(open_query(path, name, options, database, givens or {}))
+
+
+def with_variables_read(database: object, stack: ExitStack) -> object:
+    """Outside a run, a resource's EnvVars are unread. Dagster takes half a second to read them."""
+    if isinstance(database, ConfigurableResource) and _has_variables(vars(database)):
+        return stack.enter_context(initialized(database))
+    return database
 
 
 def _has_variables(setting: object) -> bool:

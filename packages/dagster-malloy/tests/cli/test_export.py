@@ -4,7 +4,7 @@ import pytest
 
 from dagster_malloy import MalloyResource
 from dagster_malloy.engine.options import RunOptions
-from dagster_malloy.engine.querying.runner import open_query
+from dagster_malloy.engine.questions.files import open_query
 
 FILES = {
     "marts/sales.malloy": """

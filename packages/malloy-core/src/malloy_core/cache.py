@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 BUNDLE = Path(__file__).parent / "bundle"
 _KEEP_SECONDS = 30 * 24 * 3600
+MAX_AD_HOC = 4096
+"""There is no end to the queries that callers may write, so only the latest entries are kept."""
 _log = logging.getLogger(__name__)
 
 
@@ -46,43 +48,48 @@ def _folder(chosen: str | None) -> Path:
     return Path(chosen or user_cache_path("dagster-malloy"))
 
 
-def _entry(key: str) -> Path:
-    return _folder(os.environ.get("MALLOY_CACHE_DIR")) / digest(compiler_stamp(), key)
+def _entry(key: str, ad_hoc: bool = False) -> Path:
+    folder = _folder(os.environ.get("MALLOY_CACHE_DIR"))
+    return (folder / "ad-hoc" if ad_hoc else folder) / digest(compiler_stamp(), key)
 
 
 def _seal(path: Path, data: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + data).digest()
 
 
-def recall(key: str, kind: type[T]) -> T | None:
+def recall(key: str, kind: type[T], *, ad_hoc: bool = False) -> T | None:
     """Return what was remembered under `key`. An unreadable or damaged entry is a miss."""
-    path = _entry(key)
+    path = _entry(key, ad_hoc)
     try:
         sealed = path.read_bytes()
         if sealed[:32] == _seal(path, sealed[32:]):
             return msgspec.json.decode(sealed[32:], type=kind)
     except (OSError, msgspec.DecodeError) as error:
         _log.debug("No cache entry: %s", error)
-    return None
+    return recall(key, kind) if ad_hoc else None
 
 
-def remember(key: str, value: object) -> None:
+def remember(key: str, value: object, *, ad_hoc: bool = False) -> None:
     """Store a value, if the disk allows it."""
-    path, data = _entry(key), msgspec.json.encode(value)
+    path, data = _entry(key, ad_hoc), msgspec.json.encode(value)
     try:
         # Compiled SQL may hold what a model holds, so others may not read it.
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for folder in reversed(path.parents[: 1 + ad_hoc]):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_atomically(path, _seal(path, data) + data)
-        # One write in 4,096 sweeps, which spreads the cost thinly.
-        if path.name.startswith("000"):
-            _sweep(path.parent)
+        # One write in 4,096 sweeps, or one in 256, which spreads the cost thinly.
+        if path.name.startswith("00" if ad_hoc else "000"):
+            _sweep(path.parent, MAX_AD_HOC if ad_hoc else None)
     except OSError as error:
         _log.debug("Cannot write to the cache: %s", error)
 
 
-def _sweep(folder: Path) -> None:
-    for path in folder.glob("[0-9a-f]" * 32):
-        sealed = path.read_bytes() if path.stat().st_mtime < time.time() - _KEEP_SECONDS else b""
+def _sweep(folder: Path, most: int | None = None) -> None:
+    """Remove the old entries, and all but the `most` latest."""
+    ages = {path: time.time() - path.stat().st_mtime for path in folder.glob("[0-9a-f]" * 32)}
+    kept = set(sorted(ages, key=ages.__getitem__)[:most])
+    for path in (path for path, age in ages.items() if age > _KEEP_SECONDS or path not in kept):
+        sealed = path.read_bytes()
         # The seal shows that the file is ours, whatever else shares the folder.
         if sealed[:32] == _seal(path, sealed[32:]):
             path.unlink()

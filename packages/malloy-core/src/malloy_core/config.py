@@ -2,7 +2,8 @@
 
 import json
 import os
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,8 @@ class Config:
 
     path: Path | None = None
     connections: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """Environment variables that the process lacks."""
 
     def setting(self, connection: str, name: str, *, required: bool = True) -> Any:
         """Return a connection's setting, or None. An unset `env` is an error if `required`."""
@@ -40,12 +43,13 @@ class Config:
         if not (isinstance(value, dict) and list(value) == ["env"]):
             return value
         variable = str(value["env"])
-        if required and variable not in os.environ:
+        found = os.environ.get(variable, self.variables.get(variable))
+        if required and found is None:
             raise ConfigError(
                 f'{self.path}: "{name}" of the connection "{connection}" comes from the '
                 f"environment variable {variable}, which is not set. Set it."
             )
-        return os.environ.get(variable)
+        return found
 
     def database(self, connection: str) -> str | None:
         """Return the kind of database, from the config or else from the connection's name."""
@@ -68,7 +72,9 @@ class Config:
         }
 
 
-def load_config(models: Path, path: str | Path | None = None) -> Config:
+def load_config(
+    models: Path, path: str | Path | None = None, variables: Mapping[str, str] | None = None
+) -> Config:
     """Read the config at `path`, or the nearest one at or above the models' folder."""
     if path is None:
         folders = [models, *models.parents]
@@ -80,7 +86,7 @@ def load_config(models: Path, path: str | Path | None = None) -> Config:
     found = next((file for file in candidates or [given] if file.is_file()), None)
     if found is None and path is not None:
         raise ConfigError(f"The config {path} does not exist. Correct its path, or give none.")
-    return _read(found) if found else Config()
+    return replace(_read(found) if found else Config(), variables=variables or {})
 
 
 def read_toml(file: Path) -> dict[str, Any]:

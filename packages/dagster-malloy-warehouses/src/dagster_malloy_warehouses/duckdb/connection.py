@@ -16,6 +16,7 @@ import duckdb
 
 from dagster_malloy_warehouses.adapter import Adapter
 from dagster_malloy_warehouses.duckdb.attachments import attachments, prepare, shared_name
+from dagster_malloy_warehouses.duckdb.instances import opened
 from dagster_malloy_warehouses.duckdb.syntax import (
     DuckDBRows,
     DuckDBSyntax,
@@ -113,12 +114,12 @@ class DuckDBConnection(DuckDBSyntax, Adapter):
             config = {"custom_user_agent": "dagster", **self.resource.connection_config}
             database = shared_name(self.resource.database, self._attached)
             with ExitStack() as opening:  # Hold no file while waiting for an attached one.
-                connection = opening.enter_context(duckdb.connect(database, config=config))
+                connection = opening.enter_context(opened(database, config, self.lock_order))
                 prepare(connection, self.resource)
-                opening.pop_all()
+                stack.push(opening.pop_all())
         else:
             connection = stack.enter_context(opener())
-        stack.callback(connection.close)
+            stack.callback(connection.close)
         return connection
 
     def message(self, error: Exception) -> str:

@@ -8,9 +8,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
-from dagster_malloy.project import MalloyProject
+from dagster_malloy.engine.model_files import ModelFiles
 from malloy_core.cache import digest
-from malloy_core.config import Config
+from malloy_core.config import Config, database_named
 from malloy_core.errors import ConfigError, Wording, suggestion
 from malloy_core.project.loader import Project
 from malloy_core.project.manifest import Options
@@ -83,7 +83,10 @@ GivenDatabases = Mapping[str | None, object]
 
 
 def database_kind(settings: object) -> str:
-    return type(settings).__name__.removesuffix("Settings").lower()
+    """Return the kind of database of some settings or a Dagster resource, without its driver."""
+    names = (base.__name__ for base in type(settings).__mro__)
+    kinds = (database_named(re.sub("(Settings|(Client)?Resource)$", "", name)) for name in names)
+    return next(filter(None, kinds), type(settings).__name__.removesuffix("Settings").lower())
 
 
 def serving(given: GivenDatabases, connection: str, config: Config) -> object | None:
@@ -108,7 +111,7 @@ class GraphOptions:
 
     path: str | Path | None = None
     _: KW_ONLY
-    project: MalloyProject | None = None
+    project: ModelFiles | None = None
     manifest_path: str | Path | None = None
     use_manifest_if_exists: bool = True
     config_path: str | Path | None = None
@@ -163,6 +166,11 @@ class GraphOptions:
         """The databases of `--database`, or of the project's settings."""
         return {}
 
+    @property
+    def dotenv(self) -> Mapping[str, str]:
+        """The variables of `.env`, for a front end that must not put them in the process's."""
+        return {}
+
     def database(self, connection: str, config: Config) -> Database:
         """Return the database that serves a connection."""
         if settings := serving(self.given_databases, connection, config):
@@ -184,8 +192,25 @@ class GraphOptions:
 
     def load_project(self) -> Project:
         """Read the selected files, or their manifest."""
-        project = self.project or MalloyProject(self.path or "", self.manifest_path)
+        project = self.project or ModelFiles(self.path or "", self.manifest_path)
         return project.load(self.select, self.exclude, use_manifest=self.use_manifest_if_exists)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FolderOptions(GraphOptions):
+    """The options of a folder that is opened without Dagster."""
+
+    given: GivenDatabases = field(default_factory=dict)
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False)
+    stands_alone = True
+
+    @property
+    def given_databases(self) -> GivenDatabases:
+        return self.given
+
+    @property
+    def dotenv(self) -> Mapping[str, str]:
+        return self.variables
 
 
 class TimeWindow(NamedTuple):
@@ -231,6 +256,8 @@ class RunOptions:
     """Whether the first rows of each built table are read. Checks show theirs regardless."""
     traces_columns: bool = False
     """Whether to follow each column to the raw tables, for `ModelResult.raw_columns`."""
+    asks: bool = False
+    """Whether it answers a caller's question, and so shares the compiler of earlier ones."""
     run_id: str = ""
     wording: Wording = field(default_factory=dict)
     """How the front end spells the settings that errors suggest."""

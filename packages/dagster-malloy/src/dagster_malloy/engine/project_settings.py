@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -84,6 +85,40 @@ def find_settings(path: str | Path) -> ProjectSettings:
         if name in _PATHS:
             values[name] = (file.parent / Path(value).expanduser()).resolve()
     return ProjectSettings(file, values)
+
+
+def dotenv_folders(start: Path, settings: ProjectSettings) -> list[Path]:
+    """Return the folders whose `.env` applies to some models. The first wins."""
+    here = Path.cwd()
+    nearest = next((f for f in (start, *start.parents) if (f / ".env").is_file()), here)
+    return list(dict.fromkeys([settings.file.parent if settings.file else nearest, here]))
+
+
+@contextmanager
+def reading_dotenv(file: Path) -> Iterator[None]:
+    """Explain why a `.env` cannot be read."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
+        raise ConfigError(f"Cannot read {file}: {cause}.") from None
+
+
+def unset_variables(start: Path, settings: ProjectSettings) -> dict[str, str]:
+    """Return what `.env` would add to the process's variables. An empty `MALLOY_ENV` is unset."""
+    found: dict[str, str | None] = {}
+    for file in (folder / ".env" for folder in dotenv_folders(start, settings)):
+        if file.is_file():
+            from dotenv import dotenv_values
+
+            with reading_dotenv(file):
+                values = dotenv_values(file, encoding="utf-8-sig")
+            found = values | {k: v for k, v in found.items() if v or k != "MALLOY_ENV"}
+    return {
+        name: value
+        for name, value in found.items()
+        if value is not None and (name not in os.environ or name == "MALLOY_ENV")
+    }
 
 
 def database_named_by(text: str, option: str, folder: Path) -> object:

@@ -59,6 +59,13 @@ class Bindings:
     """By id, the definitions that the placeholders refer to."""
     _scans: dict[tuple[Placeholder, str], str | None] = field(default_factory=dict)
 
+    def text_of(self, node: Node) -> str:
+        """Return the text that a definition's spans are in."""
+        return node.written.code if node.written else self.workspace.text(node.file)
+
+    def flags_of(self, node: Node) -> tuple[str, ...]:
+        return node.written.flags if node.written else self.workspace.flags(node.file)
+
     def bind(self, sql: str) -> str:
         """Put in what the placeholders stand for."""
         return substitute(sql, self.placeholders, self.value_of)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache as memoize
 from functools import partial
 from types import MappingProxyType
@@ -23,14 +23,14 @@ from malloy_core.compile.placeholders import Placeholder, tokens_in
 from malloy_core.compile.sql_models import compile_sql
 from malloy_core.compile.sql_statements import SqlProgram
 from malloy_core.compile.translator import Describe, Need, Schemas, Translator, schemas_hold
-from malloy_core.compile.types import Column, CompiledQuery
+from malloy_core.compile.types import Column, CompiledQuery, Field
 from malloy_core.errors import DatabaseError, ModelError
 from malloy_core.planner import premises
 from malloy_core.planner.queries import Planning, Policy, planning_of
 from malloy_core.planner.stages import UnplannableError
 from malloy_core.project.graph import Node, in_order
 from malloy_core.project.loader import Project
-from malloy_core.v8 import IsolateStoppedError, current_isolate
+from malloy_core.v8 import Isolate, IsolateStoppedError, current_isolate
 
 NOTHING_STORED: Mapping[Any, str] = MappingProxyType({})
 NO_GIVENS = Givens()
@@ -75,6 +75,8 @@ class Compiler:
 
     program_type = Program
     translator_type = Translator
+    ad_hoc = False
+    """Whether what it compiles goes to the part of the cache that keeps only the latest."""
 
     def __init__(
         self,
@@ -144,6 +146,15 @@ class Compiler:
         """Return a source's fields, as a query with no SQL."""
         return self._compile("source", source, stored, givens)
 
+    def members(
+        self, source: Node, joins: Sequence[str], stored: Stored, givens: Givens
+    ) -> tuple[Field, ...]:
+        """Return the public fields, joins and views of a source, or of the last of its `joins`.
+
+        The type of a view is `view`, and that of a join `join_one`, `join_many` or `join_cross`.
+        """
+        return self._compile("\n".join(["members", *joins]), source, stored, givens).fields
+
     def claims(self, node: Node, stored: Stored, givens: Givens) -> tuple[Claim, ...]:
         """Return each `join_one` and `primary_key` that the SQL of `compile` relies on."""
         tags = node.definition.options
@@ -186,13 +197,13 @@ class Compiler:
         describe = memoize(lambda need: self._columns(need, text(need)))
         planning = self._planning_of(node, program, ad_hoc) if method == "query" else None
         key = f"{method} {planning} {unit.url}"
-        entry = cache.recall(key, _Entry)
+        entry = cache.recall(key, _Entry, ad_hoc=self.ad_hoc)
         if entry and entry.untraced and self._traces(node):
             entry = None
         if entry is None or not self._still_holds(entry, text, describe):
             entry = self._translate(method, node, new_program, describe, planning)
             entry = self._with_types_confirmed(program, entry)
-            cache.remember(key, entry)
+            cache.remember(key, entry, ad_hoc=self.ad_hoc)
         sql = entry.query.sql
         used = (self._placeholders[token] for token in tokens_in(sql, self._placeholders))
         program.givens.require(self._nodes[p.definition] for p in used if p.kind == "value")
@@ -203,12 +214,12 @@ class Compiler:
         except DatabaseError as error:
             problem = program.locate(unit.url, error.args[0])
             raise ModelError([replace(problem, remedy=error.remedy)]) from None
-        if not (program.amended_files and sql):
+        if node.written or not (program.amended_files and sql):
             return query
         key = cache.digest(key, query.fingerprint, sorted(program.amended_files))
-        if not (before := cache.recall(key, str)):
+        if not (before := cache.recall(key, str, ad_hoc=self.ad_hoc)):
             before = self._before_file_amendments(method, node, new_program) or query.fingerprint
-            cache.remember(key, before)
+            cache.remember(key, before, ad_hoc=self.ad_hoc)
         return replace(query, unamended=before)
 
     def _compile_sql(
@@ -328,7 +339,7 @@ class Compiler:
             query = replace(query, claims=tuple(claims))
         if method.startswith("query\n"):
             query = replace(query, sql=unfiltered_sql(program, reply))
-        elif reply["amendments"] and query.sql:
+        elif reply["amendments"] and query.sql and not node.written:
             # If the query does not compile without them, no table has an older fingerprint.
             with suppress(ModelError):
                 before = analyze(*translate(amending=False)[:2]).fingerprint
@@ -352,10 +363,13 @@ class Compiler:
     ) -> tuple[Program, dict[str, Any], Schemas]:
         while True:
             isolate, program = current_isolate(), new_program()
-            translator = self._translators.get(amending)
-            if translator is None or translator.isolate is not isolate:
-                translator = self._translators[amending] = self.translator_type(isolate, amending)
             link = partial(program.link, node)
             # If another thread's model passes a limit and stops the isolate, start over.
-            with suppress(IsolateStoppedError):
+            with suppress(IsolateStoppedError), self._translator(isolate, amending) as translator:
                 return program, *translator.translate(method, program, link, describe, planning)
+
+    def _translator(self, isolate: Isolate, amending: bool) -> AbstractContextManager[Translator]:
+        translator = self._translators.get(amending)
+        if translator is None or translator.isolate is not isolate:
+            translator = self._translators[amending] = self.translator_type(isolate, amending)
+        return nullcontext(translator)

@@ -89,7 +89,8 @@ def _part_of(owner: Node, name: str, body: Span) -> Node:
     """Return a source for an expression in a definition's text."""
     part = _borrowed(owner, "source", name, body)
     links = {each.name: owner.links[each.name] for each in part.references}
-    return Node(owner.file, part, links, ((body[0], body[0], f"source: {quote_name(name)} is "),))
+    edit = body[0], body[0], f"source: {quote_name(name)} is "
+    return Node(owner.file, part, links, (edit,), owner.written)
 
 
 def _derived(
@@ -106,7 +107,7 @@ def _derived(
     links = {_SUBJECT: subject} | {each.name: owner.links[each.name] for each in item.references}
     start = Reference(_SUBJECT, item.line, item.column, (0, 0), starts=True, piped=kind == "run")
     item = replace(item, references=(start, *item.references), extends=kind == "source")
-    return Node(owner.file, item, links, tuple(edits))
+    return Node(owner.file, item, links, tuple(edits), owner.written)
 
 
 def _borrowed(owner: Node, kind: Kind, name: str, body: Span) -> Definition:

@@ -122,13 +122,14 @@ class Program(Bindings):
     def locate(self, url: str, message: str, line: int = 0, column: int = 0) -> Problem:
         """Return a problem at the place in the user's file that a place in a unit came from."""
         node = next(node for (node, _), unit in self.units.items() if unit.url == url)
-        text, item = self.workspace.text(node.file), node.definition
+        text, item = self.text_of(node), node.definition
         below = line - self._header_lines.get(url, line) - 1
         if below < 0:
             line, column = item.line, item.column
         else:
             line = text.count("\n", 0, item.body[0]) + 1 + below
-        return Problem(self.as_typed(message), node.file, line, column, text.split("\n")[line - 1])
+        found = Problem(self.as_typed(message), node.file, line, column, text.split("\n")[line - 1])
+        return node.written.placed(found) if node.written else found
 
     def _needs(self, step: Step) -> Iterable[Step]:
         node, use = step
@@ -138,7 +139,7 @@ class Program(Bindings):
             if self.opaque and use is Use.STORED:
                 return []
             if not self.opaque and self.is_compiled(url := self._stored_url(step)):
-                self.units[step] = Unit(url, node.name)
+                self.units[step] = Unit(url, node.name, relation=self._token("stored", node))
                 return []
         return [(node, Use.COMPUTED)]
 
@@ -187,7 +188,7 @@ class Program(Bindings):
             )
 
     def _add_definition(self, node: Node, use: Use) -> None:
-        item, text = node.definition, self.workspace.text(node.file)
+        item, text = node.definition, self.text_of(node)
         imports: dict[str, Step] = {}
         edits = list(node.edits)
         start = None
@@ -262,7 +263,7 @@ class Program(Bindings):
         **options: Any,
     ) -> None:
         units = {local: self.units[other] for local, other in imports.items()}
-        lines = [f"##! {flag}" for flag in self.workspace.flags(step[0].file)]
+        lines = [f"##! {flag}" for flag in self.flags_of(step[0])]
         lines += [
             f'import {{ {quote_name(local)} is {quote_name(unit.name)} }} from "{unit.url}"'
             for local, unit in units.items()

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from malloy_core.cache import digest
 from malloy_core.compile.linker import Program, Unit
+from malloy_core.compile.placeholders import Placeholder, tokens_in
 from malloy_core.compile.types import Column
 from malloy_core.errors import MAX_PROBLEMS, DatabaseError, ModelError, Problem, Remedy
 from malloy_core.planner.queries import Planning, planned_sql
@@ -58,6 +59,8 @@ class Translator:
     def __init__(self, isolate: Isolate, amending: bool) -> None:
         self.isolate, self._amending, self._id = isolate, amending, next(_ids)
         self._models: dict[str, Translated] = {}
+        self._placeholders: dict[str, Placeholder] = {}
+        """Those in the schemas' texts, for a program that does not link what is translated."""
         self._spare: dict[str, Translated] = {}
         """The latest queries, whose claims are often asked for next. Whoever uses one takes it."""
 
@@ -81,6 +84,9 @@ class Translator:
 
         def is_compiled(url: str) -> bool:
             known = self._models.get(url)
+            for need in known.schemas if known else ():
+                tokens = tokens_in(need.text, self._placeholders)
+                program.placeholders.update({token: self._placeholders[token] for token in tokens})
             if known and schemas_hold(known.schemas, describe):
                 models[url] = known
             return url in models
@@ -129,6 +135,8 @@ class Translator:
             answers = []
             for need in needs:
                 answer = msgspec.structs.asdict(need)
+                for token in tokens_in(need.text, program.placeholders):
+                    self._placeholders[token] = program.placeholders[token]
                 try:
                     answer["columns"] = describe(need)
                     model.schemas[need] = digest(answer["columns"])

@@ -9,6 +9,7 @@ from malloy_core.cache import digest
 from malloy_core.errors import ModelError, Problem, suggestion
 from malloy_core.project.files import Scope
 from malloy_core.project.manifest import Definition, Import, ModelFile, Reference, Span
+from malloy_core.project.written import Written
 
 T = TypeVar("T")
 Edit = tuple[int, int, str]
@@ -31,6 +32,8 @@ class Node:
     """By the name that the definition uses."""
     edits: tuple[Edit, ...] = field(default=(), repr=False)
     """For a query that we derive from a definition, how its text differs from the file's."""
+    written: Written | None = field(default=None, repr=False)
+    """For a caller's own query, the text that stands in for a file's."""
     id: str = field(init=False)
     start: "Node | None" = field(init=False, repr=False)
     """The source or query that it starts from."""
@@ -64,6 +67,8 @@ class Node:
             *(node.connections for node in self.links.values())
         )
         self.id = f"{self.file}#{item.kind}:{self.title}"
+        if self.written:
+            self.id += f"@{digest(self.written.code)}"
 
     def _find_connections(self) -> None:
         item = self.definition
@@ -94,6 +99,8 @@ class Node:
         """What a message calls it."""
         if self.definition.kind == "view" and self.start:
             return f"{self.start.name} -> {self.name}"
+        if self.written:
+            return self.name or "the query"
         return self.name or f"run at {self.definition.line}:{self.definition.column}"
 
     @property

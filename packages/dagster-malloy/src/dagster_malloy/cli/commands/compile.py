@@ -5,6 +5,7 @@ Queries that it starts from are written out in full, even where a run would read
 examples:
   dagster-malloy compile models/sales.malloy revenue --database shop.duckdb
   dagster-malloy compile models/sales.malloy "orders -> by_month"
+  dagster-malloy compile models "orders -> { group_by: status; aggregate: revenue }"
 """
 
 import argparse
@@ -13,12 +14,13 @@ from dagster_malloy.cli import flags
 from dagster_malloy.cli.projects.folder import given_databases
 from dagster_malloy.cli.wording import WORDING
 from dagster_malloy.engine.options import RunOptions
-from dagster_malloy.engine.querying.runner import open_query
+from dagster_malloy.engine.questions.answers import sql_of
+from dagster_malloy.engine.questions.files import open_query
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", metavar="FILE", help="a .malloy or .malloynb file")
-    parser.add_argument("query", metavar="QUERY", help="a query's name, or 'source -> view'")
+    parser.add_argument("path", metavar="FILE", help="a model file, or the folder of models")
+    parser.add_argument("query", metavar="QUERY", help="a query's name, or any Malloy query")
     flags.add(parser, "--database", "--config", "--givens", "--project-dir")
 
 
@@ -34,4 +36,4 @@ def run(arguments: argparse.Namespace) -> None:
         wording=WORDING,
     )
     with open_query(arguments.path, arguments.query, options, database, givens) as (runner, node):
-        print(runner.sql(node).strip())
+        print(sql_of(node, runner).strip())

@@ -5,33 +5,34 @@ The query is computed as it is written now, from the stored tables of the querie
 examples:
   dagster-malloy show --query revenue
   dagster-malloy show --query "orders -> by_month" --limit 12
+  dagster-malloy show --query "orders -> { group_by: status; aggregate: revenue }"
   dagster-malloy show models --database shop.duckdb --query revenue --format csv
   dagster-malloy show --query revenue --env alice --output revenue.parquet
 """
 
 import argparse
 import sys
+from dataclasses import replace
 
 from dagster_malloy.cli import flags
 from dagster_malloy.cli.output import rows, terminal
 from dagster_malloy.cli.output.report import follow
-from dagster_malloy.cli.projects.loads import OpenLoad, OpenProject
 from dagster_malloy.cli.projects.opening import open_project
 from dagster_malloy.engine.progress import counted
 from dagster_malloy.engine.querying.bound_query import BoundQuery
-from malloy_core.errors import ConfigError, suggestion
-from malloy_core.project.graph import Node
+from dagster_malloy.engine.questions.answers import answer
+from dagster_malloy.engine.questions.lookup import find_question, require_known_givens
 
 _TABLE_ROWS = 50
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [DIR] --query NAME [OPTIONS]"
+    parser.usage = "%(prog)s [DIR] --query QUERY [OPTIONS]"
     parser.add_argument(
         "--query",
         required=True,
-        metavar="NAME",
-        help="a query's name or asset key, or 'source -> view'",
+        metavar="QUERY",
+        help="a query's name or asset key, or any Malloy query",
     )
     parser.add_argument(
         "--limit",
@@ -53,11 +54,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if arguments.output and arguments.output.suffix[1:].lower() not in rows.WRITERS:
         raise flags.UsageError("--output must end in .parquet, .csv or .json.")
-    with open_project(arguments) as project:
-        load, node = _find(project, arguments.query.strip())
-        with project.run(load) as engine:
-            follow(engine.call(lambda: engine.refuse_unsafe_imports([node])))
-            query = follow(engine.call(lambda: engine.context.query(node, ad_hoc=True).typed()))
+    with open_project(arguments, checks_givens=False) as project:
+        graphs = [load.graph for load in project.loads]
+        graph, node = find_question(graphs, arguments.query, arguments.givens)
+        require_known_givens(arguments.givens, (g.project for g in graphs), node, "--givens")
+        load = project.load_of(graph)
+        with project.run(load, replace(load.options, asks=True)) as engine:
+            query = follow(engine.call(lambda: answer(node, engine.context)))
             if arguments.output or arguments.format in ("csv", "json"):
                 follow(engine.call(lambda: _write(query, arguments)))
                 return
@@ -78,33 +81,3 @@ def _write(query: BoundQuery, arguments: argparse.Namespace) -> None:
         terminal.say(f"Wrote {counted(count, 'row')} to {arguments.output}.")
     else:
         rows.WRITERS[arguments.format](query, sys.stdout.buffer)
-
-
-def _find(project: OpenProject, name: str) -> tuple[OpenLoad, Node]:
-    """Return the query or view that a name or key stands for, and a load that has it."""
-    owner, arrow, view = (part.strip() for part in name.partition("->"))
-    found: dict[object, tuple[OpenLoad, Node]] = {}
-    known = set()
-    for load in project.loads:
-        scope = load.graph.project.scope
-        for node in load.graph.project.nodes():
-            model, kind = load.graph.by_node.get(node.id), node.definition.kind
-            if kind not in ("query", "source", "view"):
-                continue
-            names = {node.title, *([model.label] if model else ())}
-            known |= names
-            place = (scope.root / node.file).resolve(), node.title
-            if owner in names and (place not in found or scope.selects(node.file)):
-                found[place] = load, node
-    if not found:
-        hint = suggestion(owner, known) or " `dagster-malloy ls DIR` lists them."
-        raise ConfigError(f'There is no query or source "{owner}".{hint}')
-    if len(found) > 1:
-        places = " and ".join(node.place for _, node in found.values())
-        raise ConfigError(f'"{owner}" is defined at {places}. Give its asset key.')
-    [(load, node)] = found.values()
-    if arrow:
-        return load, load.graph.project.find_query(node.file, f"{node.name} -> {view}")
-    if node.definition.kind == "source" and not node.definition.persist:
-        raise ConfigError(f'"{owner}" is a source. Name one of its views: "{owner} -> VIEW".')
-    return load, node

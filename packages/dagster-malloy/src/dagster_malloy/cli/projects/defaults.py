@@ -7,9 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from dagster_malloy.cli.flags import UsageError
-from dagster_malloy.engine.project_settings import find_settings
+from dagster_malloy.engine.project_settings import dotenv_folders, find_settings, reading_dotenv
 from malloy_core.config import read_toml
-from malloy_core.errors import ConfigError
 
 
 @contextmanager
@@ -39,8 +38,7 @@ def project_defaults(arguments: argparse.Namespace) -> Iterator[None]:
     try:
         if is_dagster:  # As in Dagster's own commands, this file wins over the shell's variables.
             _read_variables(dg_project[0] if dg_project else here, override=True)
-        nearest = next((f for f in (start, *start.parents) if (f / ".env").is_file()), here)
-        for folder in dict.fromkeys([settings.file.parent if settings.file else nearest, here]):
+        for folder in dotenv_folders(start, settings):
             _read_variables(folder, override=False)
         yield
     finally:
@@ -57,11 +55,8 @@ def _read_variables(folder: Path, *, override: bool) -> None:
 
     if not (named := os.environ.get("MALLOY_ENV")):
         os.environ.pop("MALLOY_ENV", None)
-    try:
+    with reading_dotenv(file):
         load_dotenv(file, override=override, encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
-        cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
-        raise ConfigError(f"Cannot read {file}: {cause}.") from None
     if named:
         os.environ["MALLOY_ENV"] = named
 

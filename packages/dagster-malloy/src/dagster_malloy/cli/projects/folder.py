@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 from dagster_malloy.cli.flags import UsageError, folder_options
@@ -10,7 +10,7 @@ from dagster_malloy.cli.output import terminal
 from dagster_malloy.cli.projects.loads import OpenLoad, OpenProject
 from dagster_malloy.cli.wording import WORDING
 from dagster_malloy.engine.graph.builder import Naming, build_graph
-from dagster_malloy.engine.options import GivenDatabases, GraphOptions, RunOptions, database_kind
+from dagster_malloy.engine.options import FolderOptions, GivenDatabases, RunOptions, database_kind
 from dagster_malloy.engine.project_settings import database_named_by
 from dagster_malloy_warehouses import DuckDBSettings
 from malloy_core.errors import ConfigError, suggestion
@@ -19,20 +19,10 @@ _NAMED = re.compile(r"(?:([\w-]+)=)?(.*)", re.DOTALL)
 _READ_ONLY = {"access_mode": "READ_ONLY"}
 
 
-@dataclass(frozen=True, kw_only=True)
-class _FolderOptions(GraphOptions):
-    given: GivenDatabases = field(default_factory=dict)
-    stands_alone = True
-
-    @property
-    def given_databases(self) -> GivenDatabases:
-        return self.given
-
-
 def open_folder(arguments: argparse.Namespace, *, writes: bool, creates: bool) -> OpenProject:
     """Return the one load of DIR."""
     given = given_databases(arguments, writes=writes, creates=creates)
-    options = _FolderOptions(given=given, **folder_options(arguments))
+    options = FolderOptions(given=given, **folder_options(arguments))
     mode = options.execution_mode or "warehouse"
     run = RunOptions(execution_mode=mode, project_dir=arguments.project_dir, wording=WORDING)
     return OpenProject([_load(options, run, all_used=bool(arguments.database))])
@@ -61,7 +51,7 @@ def given_databases(
     return given
 
 
-def _load(options: _FolderOptions, run: RunOptions, *, all_used: bool) -> OpenLoad:
+def _load(options: FolderOptions, run: RunOptions, *, all_used: bool) -> OpenLoad:
     """With `all_used`, a database that serves no connection is a mistake."""
     graph = build_graph(Naming(options))
     used = {name for node in graph.project.nodes() for name in node.connections}

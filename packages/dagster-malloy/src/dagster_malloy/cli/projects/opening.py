@@ -15,7 +15,11 @@ from malloy_core.compile.givens import require_declared
 
 @contextmanager
 def open_project(
-    arguments: argparse.Namespace, *, writes: bool = False, creates: bool = False
+    arguments: argparse.Namespace,
+    *,
+    writes: bool = False,
+    creates: bool = False,
+    checks_givens: bool = True,
 ) -> Iterator[OpenProject]:
     """Yield the project of a command that has the flags of `flags.add_project`.
 
@@ -23,6 +27,7 @@ def open_project(
         arguments: The parsed flags.
         writes: Whether the command writes. If not, a DuckDB file of DIR's is opened read-only.
         creates: Whether that file may be new.
+        checks_givens: Whether to refuse the givens that no model declares.
     """
     require_fitting(arguments)
     with ExitStack() as stack:
@@ -36,7 +41,7 @@ def open_project(
                 opened = open_dagster_project(arguments.python_file, module, root)
                 project = stack.enter_context(opened)
         declared = (name for load in project.loads for name in load.graph.givens)
-        require_declared(arguments.givens, declared, "--givens")
+        require_declared(arguments.givens if checks_givens else (), declared, "--givens")
         is_named = all(load.graph.options.names_environment for load in project.loads)
         if vars(arguments).get("watch") and not (is_named or arguments.environment):
             raise UsageError(

@@ -7,8 +7,8 @@ from functools import cached_property
 
 from dagster_malloy.engine.context import Context
 from dagster_malloy.engine.inputs import is_named_in
+from dagster_malloy.engine.model_files import ModelFiles
 from dagster_malloy.engine.models import ModelGraph, definition_name
-from dagster_malloy.project import MalloyProject
 from dagster_malloy_warehouses import Adapter
 from dagster_malloy_warehouses.build.mark import Mark, Owner, parse_mark
 from dagster_malloy_warehouses.build.strategies.snapshot import period_of
@@ -172,7 +172,7 @@ class _Judge:
         """The definitions of the whole folder, whatever this load selects."""
         project = self._context.graph.project
         if project.scope.only or project.scope.select or project.scope.exclude:
-            project = MalloyProject(project.scope.root).load()
+            project = ModelFiles(project.scope.root).load()
         titles: dict[str, list[Node]] = {}
         for node in project.nodes():
             titles.setdefault(node.title, []).append(node)

@@ -26,7 +26,9 @@ class Naming:
     def __init__(self, options: GraphOptions) -> None:
         self.options = options
         self.project: Project = options.load_project()
-        self.config: Config = load_config(self.project.scope.root, options.config_path)
+        self.config: Config = load_config(
+            self.project.scope.root, options.config_path, options.dotenv
+        )
         self.project = self.project.served_by(options.offered(self.config))
         self.embedded = embedded_connections(
             self.project, options, self.config, lambda n: role_of(n, options) in ("table", "view")

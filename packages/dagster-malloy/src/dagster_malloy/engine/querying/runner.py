@@ -1,23 +1,19 @@
 """Compiles any definition, whether its connection has an adapter or goes through malloy-cli."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from dagster_malloy.engine.models import Model
-from dagster_malloy.engine.options import RunOptions, serving
+from dagster_malloy.engine.options import RunOptions
 from dagster_malloy.engine.querying.bound_query import BoundQuery
 from dagster_malloy.engine.querying.connections import Connections
 from dagster_malloy.engine.querying.malloy_cli import CliRunner
-from dagster_malloy.project import MalloyProject
 from malloy_core.compile.bindings import Stored
 from malloy_core.compile.compiler import NOTHING_STORED, Compiler
 from malloy_core.compile.files.data_files import DataFiles
-from malloy_core.compile.givens import ANY_PARTITION, Givens, require_declared
+from malloy_core.compile.givens import ANY_PARTITION, Givens
 from malloy_core.compile.types import Field
-from malloy_core.config import load_config
-from malloy_core.errors import ConfigError, worded
+from malloy_core.compile.warm import WarmCompiler
 from malloy_core.planner.queries import Policy, planning_of
 from malloy_core.project.graph import Node
 from malloy_core.project.loader import Project
@@ -36,7 +32,7 @@ class QueryRunner:
         folder = Path(options.project_dir).expanduser().absolute() if options.project_dir else None
         data_files = DataFiles(project.scope.root, connections.config, folder)
         self.connections = connections
-        self.compiler = Compiler(
+        self.compiler = (WarmCompiler if options.asks else Compiler)(
             project,
             connections,
             data_files,
@@ -69,11 +65,9 @@ class QueryRunner:
             replace(self.givens, partition=ANY_PARTITION) if model.is_partitioned else self.givens
         )
 
-    def sql(self, node: Node) -> str:
-        """Return a definition's SQL, with every query beneath it written out."""
-        if self.uses_cli(node):
-            return self._cli.sql(node, NOTHING_STORED, self.givens)
-        return self.query(node).typed().query.sql
+    def cli_sql(self, node: Node) -> str:
+        """Return malloy-cli's SQL for a definition, with every query beneath it written out."""
+        return self._cli.sql(node, NOTHING_STORED, self.givens)
 
     def query(
         self,
@@ -96,31 +90,3 @@ class QueryRunner:
         if self.uses_cli(source):
             return self._cli.fields(source, givens or self.givens)
         return self.compiler.describe(source, stored, givens or self.givens).fields
-
-
-@contextmanager
-def open_query(
-    path: str | Path, name: str, options: RunOptions, database: object, asked: Mapping[str, object]
-) -> Iterator[tuple[QueryRunner, Node]]:
-    """Yield one query of one file, and a runner for it.
-
-    `database` serves every connection, unless it is None or `GivenDatabases`. The givens in `asked`
-    must be declared.
-    """
-    if options.project_dir and Path(options.project_dir, path).exists():
-        path = Path(options.project_dir, path)
-    project = MalloyProject(path).load()
-    if not project.scope.only:
-        raise ConfigError(f"{path} is a folder. Give the file that defines the query.")
-    node = project.find_query(project.scope.only, name)
-    declared = (each.name for each in project.nodes() if each.definition.kind == "given")
-    require_declared(asked, declared, "The call")
-    config = load_config(project.scope.root, options.config_path)
-    given = database if isinstance(database, dict) else dict.fromkeys(node.connections, database)
-    databases = {name: x for name in node.connections if (x := serving(given, name, config))}
-    with (
-        worded(options.wording),
-        closing(Connections(databases, config)) as connections,
-        closing(QueryRunner(project, connections, options)) as runner,
-    ):
-        yield runner, node

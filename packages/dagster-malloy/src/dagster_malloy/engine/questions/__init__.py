@@ -1,0 +1,1 @@
+"""Queries that callers ask, by name or as Malloy text, outside any build."""

@@ -1,0 +1,69 @@
+"""What there is to ask about: the sources, and each one's dimensions, measures, joins and views."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from dagster_malloy.engine.context import Context
+from dagster_malloy.engine.models import ModelGraph, definition_identity
+from dagster_malloy.engine.questions.lookup import find_source, unknown_source
+from dagster_malloy.engine.targets import StoredTables
+from malloy_core.compile.derived import as_source
+from malloy_core.compile.types import Field
+from malloy_core.project.graph import Node
+
+Kind = Literal["source", "dimension", "measure", "join", "view"]
+_ORDER = ("dimension", "measure", "join", "view")
+
+
+@dataclass(frozen=True)
+class Description:
+    """A source, or something that a query on one can name."""
+
+    name: str
+    kind: Kind
+    type: str
+    """A field's type in Malloy; for a join `one`, `many` or `cross`; and otherwise empty."""
+    description: str
+
+
+def list_sources(graphs: Sequence[ModelGraph]) -> list[Description]:
+    """Describe each source, by name. One whose name is not its own goes by its asset key."""
+    found = {
+        definition_identity(graph, node): (node, graph.by_node.get(node.id))
+        for graph in graphs
+        for node in graph.project.nodes()
+        if node.definition.kind == "source"
+    }
+    by_name: dict[str, int] = {}
+    for node, _ in found.values():
+        by_name[node.name] = by_name.get(node.name, 0) + 1
+    names = ((n, m.label if m and by_name[n.name] > 1 else n.name) for n, m in found.values())
+    listed = (Description(name, "source", "", node.definition.doc) for node, name in names)
+    return sorted(listed, key=lambda each: each.name)
+
+
+def find_described(graphs: Sequence[ModelGraph], name: str) -> tuple[ModelGraph, Node, list[str]]:
+    """Return the source or query that `orders` or `orders.users` starts from, and the joins."""
+    owner, *joins = name.strip().split(".")
+    for whole, path in (name.strip(), []), (owner, joins):
+        if found := find_source(graphs, whole):
+            return *found, path
+    raise unknown_source(graphs, owner)
+
+
+def describe_source(context: Context, node: Node, joins: Sequence[str]) -> list[Description]:
+    """Describe a source or a query, or the last of its `joins`, against the live schemas."""
+    source = node if node.definition.kind == "source" else as_source(node)
+    stored, runner = StoredTables(context.resolver), context.runner
+    fields = runner.compiler.members(source, joins, stored, runner.givens)
+    return sorted(map(_described, fields), key=lambda each: _ORDER.index(each.kind))
+
+
+def _described(field: Field) -> Description:
+    if field.type == "view":
+        return Description(field.name, "view", "", field.doc)
+    if field.type.startswith("join_"):
+        return Description(field.name, "join", field.type.removeprefix("join_"), field.doc)
+    kind: Kind = "measure" if field.measure else "dimension"
+    return Description(field.name, kind, field.type + "[]" * field.dimensions, field.doc)

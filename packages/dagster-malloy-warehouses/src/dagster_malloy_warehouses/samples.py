@@ -17,6 +17,10 @@ class Sample:
     rows: tuple[dict[str, Any], ...]
     total: int
     """How many rows the whole result has."""
+    outline: tuple[dict[str, Any], ...] = ()
+    """For a line chart of more rows, those that trace its largest series from end to end."""
+    series: int = 0
+    """With an outline, how many series there are in all."""
 
 
 def shortened(value: Any) -> Any:

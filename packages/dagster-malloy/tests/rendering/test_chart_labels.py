@@ -99,3 +99,36 @@ def test_dates_show_the_year_and_never_overlap(show, kind, size, field, times):
     centres = [float(re.match(r"translate\(([^,]*)", node.get("transform"))[1]) for node in labels]
     # A digit of 11 px Arial is 6.1 px wide.
     assert all(right - left > 6.1 * len(labels[0].text) for left, right in pairwise(centres))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        [f"Outdoor and camping equipment: {end}" for end in ("tents", "tarps", "stoves")],
+        [f"Northern region of {c} and its isles, {n}" for c in ("Spain", "Italy") for n in (1, 2)],
+        [f"{'x' * 40}{a}{'y' * 40}{b}" for a in "ab" for b in "cd"],
+    ],
+)
+def test_long_labels_and_legends_are_told_apart(show, names):
+    rows = [{"brand": name, "store": name, "orders": 1} for name in names]
+    words = show([BRAND, STORE, ORDERS], rows, {"bar_chart": True}).words()
+    axis, legend = words[: len(names)], words[-len(names) - 1 : -1]
+    assert len(set(axis)) == len(names)
+    assert sorted(axis) == sorted(legend)
+    for label, name in zip(axis, names, strict=True):
+        assert (label[:8], len(label) <= 52) == (name[:8], True)
+        assert name.startswith("x") or label[-1] == name[-1]
+
+
+@pytest.mark.parametrize(
+    ("options", "why"),
+    [
+        ({"y": "order"}, 'y=order names no field that it can draw. Did you mean "orders"?'),
+        ({"y": ["orders", "zz"]}, "y=zz names no field that it can draw."),
+        ({"series": "zz"}, "series=zz names no field that it can draw."),
+        ({"y": "brand"}, "the y axis needs numbers, and brand is none."),
+    ],
+)
+def test_a_mistake_in_a_charts_tag_is_named(show, options, why):
+    page = show([BRAND, ORDERS, RATE], ROWS, {"bar_chart": options})
+    assert (page.pictures, page.paragraphs) == ([], [f"No chart: {why}"])

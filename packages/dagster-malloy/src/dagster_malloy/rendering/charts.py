@@ -25,6 +25,7 @@ from dagster_malloy.rendering.fields import (
 from dagster_malloy.rendering.markdown import escape, joined, one_line, truncated
 from dagster_malloy.rendering.values import typed, value_text
 from malloy_core.compile.types import Field
+from malloy_core.errors import suggestion
 
 CHART_ROWS = {"bar": 500, "line": 1000, "scatter": 500}
 """The most rows that each kind of chart is drawn from."""
@@ -42,7 +43,7 @@ class NoChart(Exception):
     def note(self, of: str = "") -> str:
         """Return the Markdown that is shown with the table that replaces the chart."""
         text = f"No chart of {truncated(of, 50)}: {self}" if of else f"No chart: {self}"
-        return f"*{escape(truncated(text, 200))}.*"
+        return f"*{escape(truncated(text, 200))}{'.' * (not text.endswith('?'))}*"
 
 
 class Channels(NamedTuple):
@@ -104,19 +105,17 @@ def plan_chart(result: Rows) -> Chart | None:
     kind = chart_kind(result.tags)
     if kind is None:
         raise NoChart("install dagster-malloy[charts] to draw charts")
-    own = result.tags.get(f"{kind}_chart", result.tags.get("viz"))
-    options = {**result.tags, **(own if isinstance(own, dict) else {})}
-    fields = [field for field in result.fields if not is_nest(field) and not field.dimensions]
-    channels = _by_position(fields) if kind == "scatter" else _by_role(fields, options)
-    rows = result.rows[: CHART_ROWS[kind]]
+    options, channels = _channels(result, kind)
+    rows = result.outline or result.rows[: CHART_ROWS[kind]]
     if not (found := list(_points(rows, channels, kind))):
         raise NoChart("every row has a null, NaN or infinite value")
-    points, limits = _within_limits(found, channels, kind, options)
+    points, limits = _within_limits(found, channels, kind, options, result.series)
     if is_time(channels.x):
         points.sort(key=lambda point: point.x)
     has_gaps = len(found) < len(rows) * len(channels.ys)
     notes = joined(
         _rows_note(len({point.row for point in points}), result.total),
+        "*They include the highs and lows of every part of each line.*" * bool(result.outline),
         *limits,
         "*Null, NaN and infinite values are not drawn.*" if has_gaps else "",
         _fields_note(result.fields, channels, points),
@@ -125,19 +124,41 @@ def plan_chart(result: Rows) -> Chart | None:
     return Chart(kind, options, channels, points, notes)
 
 
+def lines_of(result: Rows) -> tuple[Channels, int] | None:
+    """Return the fields of a line chart and the most series that it draws, if it can be drawn."""
+    if chart_kind(result.tags) != "line":
+        return None
+    try:
+        options, channels = _channels(result, "line")
+    except NoChart:  # `plan_chart` gives the reason.
+        return None
+    return channels, _most_series(options, channels)
+
+
+def _channels(result: Rows, kind: str) -> tuple[Tags, Channels]:
+    own = result.tags.get(f"{kind}_chart", result.tags.get("viz"))
+    options = {**result.tags, **(own if isinstance(own, dict) else {})}
+    fields = [field for field in result.fields if not is_nest(field) and not field.dimensions]
+    return options, _by_position(fields) if kind == "scatter" else _by_role(fields, options)
+
+
+def _most_series(options: Tags, channels: Channels) -> int:
+    # A group takes one colour for each measure, and is kept or dropped with all its measures.
+    return _limit(options, "series", MAX_SERIES // len(channels.ys))
+
+
 def _within_limits(
-    points: list[Point], channels: Channels, kind: str, options: Tags
+    points: list[Point], channels: Channels, kind: str, options: Tags, series: int
 ) -> tuple[list[Point], list[str]]:
     """Keep the largest series and the first bars. Return their points, and a note for each cut."""
     totals: defaultdict[str, float] = defaultdict(float)
     for point in points:
         totals[point.group] += abs(point.y)
-    # A group takes one colour for each measure, and is kept or dropped with all its measures.
-    most = _limit(options, "series", MAX_SERIES // len(channels.ys))
+    most = _most_series(options, channels)
     groups = nlargest(most, totals, key=totals.__getitem__)
     points = [point for point in points if point.group in groups]
     notes = []
-    if len(totals) > most:
+    if max(len(totals), series) > most:
         notes.append(f"*Only the largest {most * len(channels.ys)} series are drawn.*")
     xs, most = list(dict.fromkeys(point.x for point in points)), _limit(options, "x", MAX_BARS)
     if kind == "bar" and len(xs) > most:
@@ -173,10 +194,16 @@ def _by_role(fields: Sequence[Field], options: Tags) -> Channels:
     def named(channel: str) -> list[Field]:
         value = tag(options, channel)
         names = value if isinstance(value, list) else [tag_text(options, channel)]
+        known = [field.name for field in fields]
+        if wrong := next((str(name) for name in names if name and name not in known), ""):
+            hint = suggestion(wrong, known)
+            raise NoChart(f"{channel}={wrong} names no field that it can draw{hint and '.'}{hint}")
         return [field for field in fields if field.name in names or has(field.tags, channel)]
 
     xs, series = named("x"), named("series")
-    ys = [field for field in named("y") if is_number(field)]
+    ys = named("y")
+    if texts := [field.name for field in ys if not is_number(field)]:
+        raise NoChart(f"the y axis needs numbers, and {texts[0]} is none")
     ys = ys or [field for field in fields if field.measure and is_number(field)][:1]
     free = [field for field in fields if not field.measure and field not in xs + ys + series]
     xs = xs or [field for field in free if is_time(field)][:1] or free[:1]

@@ -34,6 +34,9 @@ class Rows:
     tags: Tags
     rows: Sequence[Row]
     total: int | None
+    outline: Sequence[Row] = ()
+    series: int = 0
+    """See `Sample.outline` and `Sample.series`."""
 
 
 def nested(field: Field, row: Row) -> Rows:

@@ -4,11 +4,13 @@ import re
 from base64 import b64encode
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from dagster_malloy.rendering import axes
 from dagster_malloy.rendering.charts import Chart, NoChart, Point, is_continuous
 from dagster_malloy.rendering.fields import is_time, is_true, label, tag_count, tag_text
+from dagster_malloy.rendering.labels import shortened
 from dagster_malloy.rendering.markdown import one_line
 from dagster_malloy.rendering.numbers import AxisFormat, axis_format
 from malloy_core.compile.types import Field
@@ -33,7 +35,7 @@ _CONFIG = {
     "mark": {"color": _COLOURS.split()[0]},
     "range": {"category": _COLOURS.split()},
     "title": {"color": _INK, "subtitleColor": _INK, "anchor": "start", "offset": 12},
-    "legend": {**_TEXT, "symbolType": "circle", "symbolOpacity": 1},
+    "legend": {**_TEXT, "symbolType": "circle", "symbolOpacity": 1, "labelLimit": 0},
     "axisX": {"grid": False},
     "axis": {
         **_TEXT,
@@ -42,7 +44,7 @@ _CONFIG = {
         "tickColor": _INK,
         "labelPadding": 6,
         "titlePadding": 10,
-        "labelLimit": 130,
+        "labelLimit": 0,
         "gridColor": _INK,
         "gridOpacity": 0.2,
     },
@@ -58,7 +60,7 @@ def picture(chart: Chart, *, small: bool = False) -> str:
     """Return a Markdown image of the chart, or raise `NoChart` if Vega-Lite cannot draw it."""
     import vl_convert
 
-    spec = _spec(chart, small)
+    spec = _spec(_with_short_names(chart), small)
     try:
         svg = vl_convert.vegalite_to_svg(spec, allowed_base_urls=[])
     except ValueError as error:
@@ -66,6 +68,15 @@ def picture(chart: Chart, *, small: bool = False) -> str:
         raise NoChart(" ".join(str(error).splitlines()[:2])) from error
     data = b64encode(_minified(svg).encode()).decode()
     return f"![{chart.kind} chart](data:image/svg+xml;base64,{data})"
+
+
+def _with_short_names(chart: Chart) -> Chart:
+    """Vega would cut long names at their ends, which may be all that tells them apart."""
+    series = shortened([point.series for point in chart.points])
+    named = () if is_time(chart.channels.x) else chart.points
+    xs: dict[Any, Any] = shortened([point.x for point in named if isinstance(point.x, str)])
+    points = [p._replace(x=xs.get(p.x, p.x), series=series[p.series]) for p in chart.points]
+    return replace(chart, points=points)
 
 
 def _minified(svg: str) -> str:

@@ -34,7 +34,8 @@ def render_result(
     `with_rows` adds a table of the first rows below a chart, which may leave columns out.
     A result that cannot be drawn is a table, with a note that says why.
     """
-    result = Rows(shown(fields, sample.rows), tags, sample.rows, sample.total)
+    rows = sample.rows, sample.total, sample.outline, sample.series
+    result = Rows(shown(fields, sample.rows), tags, *rows)
     return _render(result, max_rows, budget, level=3, with_rows=with_rows)
 
 

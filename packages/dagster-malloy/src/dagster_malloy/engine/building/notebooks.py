@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from dagster_malloy.engine.building.line_charts import with_outline
 from dagster_malloy.engine.querying.bound_query import BoundQuery
 from dagster_malloy.rendering.reports import REPORT_ROWS, NotRun, Prose, Result
 from dagster_malloy.rendering.results import rows_needed
@@ -28,7 +29,7 @@ def notebook_report(
             try:
                 query = query_of(run)
                 fields, tags = query.query.fields, query.query.tags
-                sample = query.sample(rows_needed(tags, fields, REPORT_ROWS))
+                sample = with_outline(query, query.sample(rows_needed(tags, fields, REPORT_ROWS)))
                 parts.append(Result(run.definition.code, fields, tags, sample))
             except MalloyError as error:
                 failures.append(f"The run: at {run.place}: {error}")

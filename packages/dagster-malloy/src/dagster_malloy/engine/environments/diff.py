@@ -67,7 +67,7 @@ def _with_production(context: Context, model: Model, samples: int) -> TableDiff:
         notes.append("The environment's table was built from other code than the models have now.")
     try:
         query = compile_stored(context.resolver, context.runner, model)
-        key, exact = model.tags.merge_key or query.keys, _never_summed(context, model, query)
+        key, exact = _key(model, query), _never_summed(context, model, query)
     except MalloyError:
         key, exact = (), []
         notes.append("Its query does not compile, so its key is not known.")
@@ -94,11 +94,18 @@ def _with_fresh_result(context: Context, model: Model, samples: int) -> TableDif
         return TableDiff(model, model.target, notes=(note,))
     before = _stored_rows(context.resolver, model, model.target)
     with _fresh_rows(context, model) as (after, query):
-        key, exact = model.tags.merge_key or query.keys, _never_summed(context, model, query)
+        key, exact = _key(model, query), _never_summed(context, model, query)
         found = compare(adapter, before, after, key, samples, exact)
     if model.is_partitioned or strategy_of(model).keeps_rows:  # Its table keeps its own order.
         found = replace(found, reordered="")
     return TableDiff(model, model.target if before else None, comparison=found)
+
+
+def _key(model: Model, query: CompiledQuery) -> tuple[str, ...]:
+    """Return the columns by which rows are matched. Several nulls may pass a `unique`."""
+    tags = model.tags
+    declared = sorted(tags.unique, key=lambda columns: not {*columns} <= {*tags.not_null})
+    return tags.merge_key or query.keys or next(iter(declared), ())
 
 
 def _never_summed(context: Context, model: Model, query: CompiledQuery) -> list[str]:

@@ -20,8 +20,9 @@ class MalloyRunConfig(Config):
     Args:
         givens: Values for the models' givens. They override the resource's.
         full_refresh: Rebuild each partitioned or incremental table whole.
-        discard_history: The tables with `merge_key` alone that a full refresh may rebuild, by
-            name or asset key. They lose the rows that their sources have dropped.
+        since: Repair the tables from this time or numeric watermark on, such as 2024-01-17.
+        discard_history: The snapshots that `since` may take versions from, or the tables with
+            `merge_key` alone that a full refresh may rebuild, by name or asset key.
         adopt: Tables that we did not create but may replace: names, asset keys or globs of them.
 
     Example:
@@ -31,12 +32,13 @@ class MalloyRunConfig(Config):
 
     givens: dict[str, Any] = Field(default={})
     full_refresh: bool = False
+    since: Any = None
     discard_history: list[str] = Field(default=[])
     adopt: list[str] = Field(default=[])
 
     def __init__(self, **settings: Any) -> None:
-        if "givens" in settings:
-            settings["givens"] = as_config(settings["givens"])
+        for name in settings.keys() & {"givens", "since"}:
+            settings[name] = as_config(settings[name])
         super().__init__(**settings)
 
 

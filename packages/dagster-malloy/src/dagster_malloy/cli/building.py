@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+from dagster_malloy.cli.flags import UsageError
 from dagster_malloy.cli.output.report import BuildReport, follow, follow_tasks, listed, status
 from dagster_malloy.cli.projects.loads import OpenLoad, OpenProject
 from dagster_malloy.engine.asset_graph import AssetGraph, downstream
@@ -27,7 +28,10 @@ class ProjectBuild:
         self._report = BuildReport(self._steps)
         self._selected = project.assets.select(flags.assets)
         self._adopted = set(_adopted(project.assets, flags.adopt or ()))
-        exact = filter(_is_exact, flags.assets if flags.assets and flags.full_refresh else ())
+        if flags.since and (flags.changed or flags.full_refresh):
+            other = "--changed" if flags.changed else "--full-refresh"
+            raise UsageError(f"--since recomputes a part of each table, so leave out {other}.")
+        exact = filter(_is_exact, flags.assets or () if flags.full_refresh or flags.since else ())
         tables = (_tables(project.assets, name, "--assets") for name in exact)
         self._named = {keys[0] for keys in tables if len(keys) == 1}
         """The tables that `--assets` names one by one, which may lose their history."""
@@ -135,6 +139,7 @@ class ProjectBuild:
         options = replace(
             load.options,
             full_refresh=self._flags.full_refresh,
+            since=self._flags.since,
             discard_history=[key_text(key) for key in step.models if key in self._named],
             adopt=[key_text(key) for key in step.models if key in self._adopted],
             previews=False,

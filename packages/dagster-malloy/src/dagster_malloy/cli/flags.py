@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from dagster_malloy.engine.options import TABLE_OPTIONS, GraphOptions
+from dagster_malloy_warehouses.build.repairs import Since, parse_since
 from dagster_malloy_warehouses.registry import url_kinds
+from malloy_core.errors import ConfigError
 
 
 class UsageError(Exception):
@@ -42,6 +44,13 @@ def _json_object(text: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise argparse.ArgumentTypeError("this must be a JSON object, in braces")
     return value
+
+
+def _since(text: str) -> Since:
+    try:
+        return parse_since(text)
+    except ConfigError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _value(metavar: str, text: str, **more: Any) -> dict[str, Any]:
@@ -98,6 +107,12 @@ FOR_BUILDS = {
         "rebuild incremental and partitioned tables whole; one with merge_key alone only if "
         "--assets names it exactly",
         "store_true",
+    ),
+    "--since": _value(
+        "TIME",
+        "repair: recompute incremental tables from this time (UTC) or number on; a snapshot loses "
+        "its versions from then on, if --assets names it exactly",
+        type=_since,
     ),
     "--adopt": _names("GLOB", "take over these existing tables, which something else built"),
     "--partition": _value("KEY|A...B", "in a Dagster project, the partitions to build"),

@@ -16,8 +16,9 @@ WORDING: Wording = {
     Remedy.GIVENS: "Set it with --givens, or declare a default.",
     Remedy.PROJECT_DIR: "Create it, or set --project-dir to the folder that its path starts from.",
     Remedy.SAME_SCHEMA: "If it was built with --target-schema, pass the same here.",
+    Remedy.SINCE: "To repair it, run `build` with `--assets ASSET_NAMES --since TIME`.",
     Remedy.TARGET_SCHEMA: "Pass --target-schema, or tag the query #(dagster) schema=NAME.",
 }
 
-PER_RUN = (Remedy.ADOPT, Remedy.DISCARD_ROWS, Remedy.FULL_REFRESH, Remedy.GIVENS)
+PER_RUN = (Remedy.ADOPT, Remedy.DISCARD_ROWS, Remedy.FULL_REFRESH, Remedy.GIVENS, Remedy.SINCE)
 """The remedies that are flags in a Dagster project too. The rest are set in its code there."""

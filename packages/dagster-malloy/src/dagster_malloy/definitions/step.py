@@ -14,6 +14,7 @@ from dagster_malloy.engine.options import RunOptions
 from dagster_malloy.engine.progress import drain
 from dagster_malloy.engine.run import Run
 from dagster_malloy.run_config import merged
+from dagster_malloy_warehouses.build.repairs import parse_since
 from malloy_core.compile.givens import require_declared
 from malloy_core.errors import ConfigError
 
@@ -41,6 +42,7 @@ def run_step(context: AssetExecutionContext, settings: RunOptions) -> Iterator[D
         givens=merged(settings.givens, config.givens),
         adopt=config.adopt,
         full_refresh=config.full_refresh,
+        since=None if config.since is None else parse_since(str(config.since)),
         discard_history=config.discard_history,
         traces_columns=True,
         run_id=context.op_execution_context.run_id,

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
 from dagster_malloy.engine.model_files import ModelFiles
+from dagster_malloy_warehouses.build.repairs import Since
 from malloy_core.cache import digest
 from malloy_core.config import Config, database_named
 from malloy_core.errors import ConfigError, Wording, suggestion
@@ -248,6 +249,7 @@ class RunOptions:
     preview_rows: int = 10
     adopt: Sequence[str] = ()
     full_refresh: bool = False
+    since: Since | None = None
     discard_history: Sequence[str] = ()
     partitions: Sequence[RunPartition] = ()
     all_partitions: Sequence[RunPartition] = ()
@@ -261,3 +263,7 @@ class RunOptions:
     run_id: str = ""
     wording: Wording = field(default_factory=dict)
     """How the front end spells the settings that errors suggest."""
+
+    def __post_init__(self) -> None:
+        if self.since and self.full_refresh:
+            raise ConfigError("A repair keeps the rows before `since`, so it is no full refresh.")

@@ -8,6 +8,7 @@ examples:
   dagster-malloy build --changed --env alice            what you edited, in your own schemas
   dagster-malloy build --watch --env alice              the same, on every save
   dagster-malloy build --assets +revenue                revenue, and what is upstream
+  dagster-malloy build --assets orders+ --since 2024-01-17
   dagster-malloy build --partition 2024-01-01...2024-01-31
   dagster-malloy build models --database shop.duckdb    a folder, with no Dagster
 """
@@ -30,8 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.watch and arguments.full_refresh:
-        raise flags.UsageError("--full-refresh is for one build, so it does not go with --watch.")
+    if arguments.watch and (arguments.full_refresh or arguments.since):
+        flag = "--since" if arguments.since else "--full-refresh"
+        raise flags.UsageError(f"{flag} is for one build, so it does not go with --watch.")
     if arguments.watch:
         _watch(arguments)
     try:

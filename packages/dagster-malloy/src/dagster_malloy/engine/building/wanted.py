@@ -19,11 +19,12 @@ from dagster_malloy.engine.versions.recipes import code_of
 from dagster_malloy_warehouses.build import planning
 from dagster_malloy_warehouses.build.decisions import Build
 from dagster_malloy_warehouses.build.recipe import Difference
+from dagster_malloy_warehouses.build.repairs import Since
 from dagster_malloy_warehouses.build.strategies import Strategy, Table
 from dagster_malloy_warehouses.build.strategies.base import Basis
 from dagster_malloy_warehouses.build.strategies.snapshot import period_of
 from dagster_malloy_warehouses.relations import TableLayout
-from malloy_core.errors import Remedy, with_remedy
+from malloy_core.errors import MalloyError, Remedy, with_remedy
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Request:
 
     adopt: bool = False
     discard_history: bool = False
-    """The table is named, so a full refresh may drop rows that its source has dropped."""
+    """The table is named, so a full refresh or a repair may drop rows that it alone has."""
     reason: str = ""
     """Why `--changed` chose it."""
 
@@ -80,6 +81,7 @@ def resolve(context: Context, model: Model, request: Request) -> Wanted:
         code=code_of(resolver, model, query.query, context.runner.givens),
         adopt=request.adopt,
         full_refresh=refreshes,
+        since=_repair(context, model, strategy, request, notes),
         start_from=model.target if resolver.environment else None,
         givens=run_givens(context, model, inputs),
     )
@@ -125,6 +127,26 @@ def read_stored(context: Context, wanted: Wanted, may_assume: bool = False) -> B
         basis = replace(basis, difference=Difference(request.reason))
     basis = replace(basis, is_unchanged=skipping.is_unchanged(context, wanted.model, build))
     return incremental.from_its_start(context, wanted.model, replace(build, basis=basis))
+
+
+def _repair(
+    context: Context, model: Model, strategy: Strategy, request: Request, notes: list[str]
+) -> Since | None:
+    """Return the run's `since`, if it applies to this table. A named table must take it."""
+    if not (since := context.options.since):
+        return None
+    obstacle, is_named = strategy.obstacle_to_repair(), request.discard_history
+    if obstacle and is_named:
+        raise MalloyError(
+            f'`since` cannot repair "{model.label}": {obstacle}. To give it an ordinary run, '
+            "select it without naming it, as a table downstream."
+        )
+    if strategy.keeps_history and not is_named:
+        why = obstacle or "a snapshot loses versions only if it is named"
+        remedy, wording = None if obstacle else Remedy.SINCE, context.options.wording
+        notes.append(with_remedy(f"It was not repaired: {why}.", remedy, wording, [model.label]))
+        return None
+    return None if obstacle else since._replace(is_named=is_named)
 
 
 def _kept_from_refresh(context: Context, model: Model, request: Request) -> str:

@@ -1,0 +1,201 @@
+"""`since` mends the tables that keep rows, and their readers, after a bad deploy."""
+
+import re
+
+import pytest
+
+from dagster_malloy_warehouses.build.repairs import parse_since
+
+SALES = """
+    source: sales is db.table('SCHEMA.raw_sales') extend { measure: takings is amount.sum() }
+"""
+KEPT = """
+    #(dagster) refresh=incremental watermark=d on_change=keep
+    query: kept is sales -> { group_by: d; aggregate: takings }
+"""
+HISTORY = """
+    #(dagster) materialize=snapshot merge_key=c
+    query: history is sales -> { group_by: c; aggregate: takings }
+"""
+KEYED = """
+    #(dagster) refresh=incremental watermark=d merge_key=id
+    query: keyed is sales -> { where: amount > 0; select: id, c, d, amount }
+"""
+WRONG = "amount.sum()", "amount.sum() * 100"
+local = pytest.mark.databases("duckdb", "postgres")
+
+
+@pytest.fixture
+def shop(project):
+    def sell(day, customer):
+        row = f"{day}, '{customer}', DATE '2024-01-{day:02}', {day}"
+        project.database.sql(f"INSERT INTO {project.schema}.raw_sales VALUES ({row})")
+
+    def change(statement):
+        """Run SQL on the raw table, with `{NAME}` for a column."""
+        names = {name: project.database.quote(name) for name in ("id", "c", "d", "amount")}
+        project.database.sql(statement.format(raw=f"{project.schema}.raw_sales", **names))
+
+    rows = (f"{n}, '{c}', DATE '2024-01-0{n}', {n}" for n, c in enumerate("aba", 1))
+    project.create("raw_sales", "id c d amount", *rows)
+    project.sell, project.change = sell, change
+    return project
+
+
+def since(time, *named):
+    return {"since": parse_since(time), "discard_history": named}
+
+
+def advised(reason):
+    return re.search(r"`--since (\S+)`", reason)[1]
+
+
+def values(shop, name, columns, env=""):
+    listed = ", ".join(map(shop.database.quote, columns.split()))
+    schema = f"{shop.schema}__{env}" if env else shop.schema
+    return sorted(map(tuple, shop.database.sql(f"SELECT {listed} FROM {schema}.{name}")))
+
+
+def amounts(shop, name, column="takings", env=""):
+    return [value for _, value in values(shop, name, f"d {column}", env)]
+
+
+def test_a_wrong_measure_that_ran_for_three_days_is_reverted_and_repaired(shop):
+    readers = """
+        query: total is kept -> { aggregate: n is takings.sum() }
+        #(dagster) refresh=incremental watermark=d on_change=keep
+        query: copied is kept -> { select: d, takings }
+        #(dagster) refresh=incremental watermark=valid_from
+        query: versions is db.table('SCHEMA.history') -> { select: c, takings, valid_from }
+    """
+    shop.write(KEPT + HISTORY + readers, sources=SALES)
+    shop.build()
+    # Only the tables that keep rows still have this day.
+    shop.change("UPDATE {raw} SET {d} = DATE '2024-01-02' WHERE {id} = 1")
+    before = shop.rows("history")
+
+    shop.edit(*WRONG)
+    for day, customer in [(4, "a"), (5, "c"), (6, "c")]:
+        shop.sell(day, customer)
+        shop.build()
+    shop.edit(*reversed(WRONG))
+    shop.build()
+    assert amounts(shop, "copied") == [1, 2, 300, 400, 500, 6]
+
+    plan, stored = shop.plan(), shop.rows("history")
+    assert advised(plan["kept"]) == advised(plan["copied"]) == "2024-01-03"
+    assert "--since" not in plan["total"]
+    shop.build(only="kept total copied", run=since(advised(plan["kept"]), "kept"))
+    repair = since(advised(plan["history"]), "history")
+    assert "first removes 7 versions and reopens 2" in shop.plan(run=repair)["history"]
+    log = shop.build(only="history versions", run=repair).log
+
+    assert "2 versions added, 1 closed, 7 removed and 2 reopened" in log
+    assert amounts(shop, "kept") == amounts(shop, "copied") == [1, 2, 3, 4, 5, 6]
+    assert shop.rows("total") == [(21,)]
+    right = [("a", 4), ("a", 8), ("b", 2), ("c", 11)]
+    assert values(shop, "history", "c takings") == values(shop, "versions", "c takings") == right
+    after = shop.rows("history")
+    assert (after[0][:3], after[0][3], after[2]) == (before[0][:3], after[1][2], before[1])
+    assert not any("more than one" in reason for reason in shop.plan().values())
+
+    [copy] = re.findall(r'copied to "\w+\.(\w+)"', log)
+    shop.build(run={"adopt": ["*"], **since("2024-01-05", "kept")})
+    assert shop.prune(patterns=["*"]) == {}
+    assert shop.rows(copy) == [row for row in stored if row[:3] not in [r[:3] for r in before]]
+
+
+def test_a_repair_by_key_counts_the_rows_that_it_adds_changes_and_removes(shop):
+    shop.sell(4, "a")
+    shop.sell(6, "a")
+    shop.write(KEYED, sources=SALES)
+    shop.build()
+    shop.change("UPDATE {raw} SET {amount} = 0 WHERE {id} = 3")
+    shop.change("UPDATE {raw} SET {amount} = 9 WHERE {id} IN (1, 2, 4)")
+    shop.sell(5, "b")
+    log = shop.build(run=since("2024-01-02")).log
+    assert "1 row added, 2 changed and 1 removed (watermark >= 2024-01-02)" in log
+    assert amounts(shop, "keyed", "amount") == [1, 9, 9, 5, 6]
+
+
+@local
+def test_readers_that_were_not_selected_go_back_in_their_next_run_and_only_then(shop):
+    readers = """
+        query: middle is keyed -> { select: * }
+        #(dagster) materialize=view
+        query: seen is middle -> { select: * }
+        #(dagster) refresh=incremental watermark=d
+        query: far is seen -> { select: d, amount }
+        #(dagster) refresh=incremental watermark=id lookback=0
+        query: by_id is keyed -> { select: id, d, amount }
+        #(dagster) refresh=incremental watermark=id lookback=0 full_refresh=false
+        query: guarded is keyed -> { select: id, d, amount }
+    """
+    shop.write(KEYED + readers, sources=SALES)
+    shop.build()
+    shop.change("UPDATE {raw} SET {amount} = 20 WHERE {id} = 2")
+    shop.build(only="keyed", run=since("2024-01-02"))
+    shop.build(only="far")  # Its input is not mended yet.
+    shop.build(only="middle")
+    assert shop.plan()["far"] == "merge from 2024-01-02: `keyed` was repaired"
+    error = shop.attempt().error
+    assert re.search(r'guarded" may be wrong.*full_refresh=false.*`since: TIME`', error)
+    shop.build(only="guarded", run=since("2", "guarded"))
+    for name in ("far", "by_id", "guarded"):
+        assert amounts(shop, name, "amount") == [1, 20, 3]
+    plan = shop.plan()
+    assert [plan[name] for name in ("far", "by_id")] == ["merge from 2024-01-03", "merge from 3"]
+
+
+@local
+def test_a_repair_replaces_whole_periods_and_their_wrong_groups(shop):
+    monthly = """
+        #(dagster) refresh=incremental watermark=m merge_key=[m, who] on_change=keep
+        query: monthly is sales -> { group_by: m is d.month, who is upper(c); aggregate: takings }
+    """
+    shop.write(monthly, sources=SALES)
+    shop.build()
+    shop.edit("upper(c)", "lower(c)")
+    shop.change("INSERT INTO {raw} VALUES (9, 'a', DATE '2024-02-09', 9)")
+    shop.build()
+    assert advised(shop.plan()["monthly"]) == "2024-01-01"
+    shop.edit("lower(c)", "upper(c)")
+    shop.build(run=since("2024-01-20T10:00+02:00"))
+    assert values(shop, "monthly", "who takings") == [("A", 4), ("A", 9), ("B", 2)]
+
+
+@local
+def test_a_repair_loses_no_row_that_the_source_has_dropped(shop):
+    shop.write(KEPT + KEYED.replace("merge_key=id", "merge_key=id on_change=keep"), sources=SALES)
+    shop.build()
+    shop.edit("d, amount", "d, amount, one is 1")
+    shop.change("DELETE FROM {raw} WHERE {id} = 2")
+    repair = since("2024-01-01")
+    assert "refuse: The repair would lose 1 of the rows" in shop.plan(run=repair)["kept"]
+    built = shop.attempt(run=repair)
+    assert "Give a `since` after 2024-01-02" in built.error
+    assert "left 1 of the stored rows as they were" in built.log
+    assert amounts(shop, "kept") == amounts(shop, "keyed", "amount") == [1, 2, 3]
+    assert "more than one version" in shop.plan()["keyed"]
+
+
+@local
+def test_a_repair_is_guarded_by_blocking_checks_and_can_be_tried_in_an_environment(shop):
+    checks = """
+        #(dagster) blocking
+        query: check_kept is kept -> { where: takings < 0; select: d }
+        #(dagster) blocking
+        query: check_history is db.table('SCHEMA.history') -> { where: takings < 0; select: c }
+    """
+    shop.write(KEPT + HISTORY + checks, sources=SALES)
+    shop.build()
+    tables, history = shop.tables(), shop.rows("history")
+    repair = since("2024-01-01", "kept", "history")
+    shop.change("UPDATE {raw} SET {amount} = -2 WHERE {id} = 2")
+    assert shop.attempt(run=repair).checks == {"check_kept": False, "check_history": False}
+    shop.change("UPDATE {raw} SET {amount} = 20 WHERE {id} = 2")
+    assert "alice.history__removed_" in shop.build("alice", run=repair, skip_unchanged=True).log
+    assert amounts(shop, "kept", env="alice") == [1, 20, 3]
+    assert values(shop, "history", "c takings", "alice") == [("a", 4), ("b", 20)]
+    assert (shop.tables(), shop.rows("history")) == (tables, history)
+    assert amounts(shop, "kept") == [1, 2, 3]

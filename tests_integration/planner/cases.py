@@ -144,6 +144,12 @@ class Case:
             if source.parent and random.random() < 0.15:
                 source.where = random.choice([("n", 0), ("b", 1)])
 
+    def declare_at_random(self, tables):
+        """Give some sources another table, in which their key or `join_one` may be false."""
+        for source in self.sources:
+            source.has_key = self._chance(0.9)
+            source.table = self.random.choice(tables) if self._chance(0.4) else source.table
+
     def _chance(self, probability):
         return self.random.random() < probability
 

@@ -30,12 +30,12 @@ def comparable(value):
 class Pair:
     """One query, as it is planned and as Malloy writes it."""
 
-    def __init__(self, runner, nodes, name, log):
-        self._log = log
+    def __init__(self, runner, nodes, name, log, verify):
+        self._log, self._verify = log, verify
         self._runner, self._nodes = runner, (nodes[name], nodes[f"{name}_own"])
 
     def compile(self):
-        self.planned, self.own = map(self._runner.query, self._nodes)
+        self.planned, self.own = (self._runner.query(n, verify=self._verify) for n in self._nodes)
         # The compiler falls back on Malloy's SQL if a plan is broken, which would hide the fault.
         assert not [each for each in self._log.messages if "keeps Malloy's SQL" in each]
         self.sql = self.planned.query.sql
@@ -52,8 +52,11 @@ class Pair:
 
 @pytest.fixture
 def pairs(database, tmp_path_factory, caplog):
-    """Return a function that takes sources and the texts of queries, and gives a `Pair` for each."""
-    caplog.set_level(logging.INFO, "malloy_core.compile.compiler")
+    """Return a function that takes sources and the texts of queries, and gives a `Pair` for each.
+
+    With no `role` they are compiled as `show` does it, and otherwise as a build does.
+    """
+    caplog.set_level(logging.INFO, "malloy_core.compile.confirmation")
 
     def pairs(sources, *queries, tag="", role="table", is_narrowed=False):
         def planning(node, linked):
@@ -75,7 +78,7 @@ def pairs(database, tmp_path_factory, caplog):
         runner = QueryRunner(project, connections, RunOptions(), planning)
         stack.enter_context(closing(runner))
         names = project.modules["m.malloy"].names
-        return [Pair(runner, names, f"q{at}", caplog) for at in range(len(queries))]
+        return [Pair(runner, names, f"q{at}", caplog, not role) for at in range(len(queries))]
 
     with ExitStack() as stack:
         yield pairs

@@ -230,10 +230,12 @@ def test_duckdb_reads_a_source_twice_only_if_that_is_a_plain_scan(warehouse, pai
 
 
 @pytest.mark.databases("duckdb")
-def test_only_a_build_that_verifies_keys_relies_on_them(warehouse):
+def test_sql_that_is_kept_as_a_view_relies_on_no_key(warehouse):
     query = "users extend { join_many: o is orders on o.user_id = id } -> { group_by: name; aggregate: c is credit.sum(), o.revenue }"
     events = warehouse.build(f"""
         query: stored is {query}
+        #(dagster) materialize=none
+        query: frame is {query}
         #(dagster) materialize=view
         query: seen is {query}
         #(dagster) materialize=none optimize=false
@@ -244,12 +246,46 @@ def test_only_a_build_that_verifies_keys_relies_on_them(warehouse):
         query: later is unplanned -> {{ group_by: name; aggregate: whole is all(c.sum()) }}
     """).get_asset_materialization_events()
     planned = {e.asset_key.path[-1] for e in events if "_part0" in str(e.materialization.metadata)}
-    assert planned == {"stored", "later"}
+    assert planned == {"stored", "frame", "later"}
     warehouse.database.sql(
         f"INSERT INTO {warehouse.database.table('users')} VALUES (1, 'Ann', 100)"
     )
     assert ("Ann", 100) in warehouse.rows("seen", "name c")
     assert list(warehouse.fetch(f"query: q is {query}")["c"]) == [100, 50, 7]
+
+
+def test_outside_a_build_a_plan_is_sent_only_while_its_keys_hold(warehouse, pairs):
+    funds = "aggregate: funds is credit.sum(), revenue"
+    queries = [
+        f"users -> {{ {funds} }}",
+        f"users -> {{ where: orders.amount > 6; {funds} }}",
+        "orders -> { where: id < 3; aggregate: revenue, funds is people.credit.sum() }",
+        f"users -> {{ where: name = 'Bo'; {funds} }}",
+    ]
+    found = pairs(SHOP, *queries, role="")
+    assert [each.compile().is_planned for each in found] == [True] * 4
+    assert values(found[0]) == [(157, 35)]
+    table = warehouse.database.table("users")
+    warehouse.database.sql(f"INSERT INTO {table} SELECT * FROM {table} WHERE id = 1")
+    # The last query keeps no row of the repeated key.
+    assert [each.compile().is_planned for each in found] == [False, False, False, True]
+
+
+@pytest.mark.databases("duckdb", "postgres", "trino", "redshift")
+def test_a_view_that_holds_chance_is_read_once(warehouse, pairs):
+    database, table = warehouse.database, warehouse.database.table
+    conditions = {"id > 0": True, "random() < 2": False}
+    if database.name == "postgres":
+        body = "LANGUAGE plpgsql AS 'BEGIN RETURN TRUE; END'"
+        database.sql(f"CREATE FUNCTION {table('coin')}() RETURNS boolean {body}")
+        conditions[f"{table('coin')}()"] = False
+    for at, condition in enumerate(conditions):
+        inner, outer = table(f"inner{at}"), table(f"outer{at}")
+        database.sql(f"CREATE VIEW {inner} AS SELECT * FROM {table('orders')} WHERE {condition}")
+        database.sql(f"CREATE VIEW {outer} AS SELECT * FROM {inner}")
+    query = f"people extend {{ join_many: o is db.table('SCHEMA.outer%d') on o.user_id = id }} -> {TWO_PASSES}"
+    found = pairs(SHOP, *(query % at for at in range(len(conditions))))
+    assert [each.compile().is_planned for each in found] == list(conditions.values())
 
 
 @local

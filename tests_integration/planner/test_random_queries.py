@@ -32,13 +32,21 @@ def test_a_plan_changes_no_result(database, pairs, seed, record_property):
     for table in tables:
         create(database, table)
     drawn = [cases.Case(random, tables) for _ in range(QUERIES_PER_SEED)]
-    texts = [case.malloy(database.schema) for case in drawn]
     # A partitioned table is planned in another way, since only a part of it may be read.
     is_narrowed = seed % 6 == 5
-    found = pairs("", *texts, is_narrowed=is_narrowed)
+    # Outside a build, nothing refuses a false key. The rows are then whatever Malloy's SQL gives.
+    is_ad_hoc = seed % 6 == 2
+    for case in drawn if is_ad_hoc else ():
+        case.declare_at_random(tables)
+    texts = [case.malloy(database.schema) for case in drawn]
+    found = pairs("", *texts, is_narrowed=is_narrowed, role="" if is_ad_hoc else "table")
     for case, text, pair in zip(drawn, texts, found, strict=True):
         print(text)
-        assert comparable(pair.compile().rows()) == comparable(result_of(case)), pair.sql
+        pair.compile()
+        if not is_ad_hoc:
+            assert comparable(pair.rows()) == comparable(result_of(case)), pair.sql
+        elif pair.is_planned:
+            pair.rows()
     planned = sum(pair.is_planned for pair in found)
     record_property("plans", (planned, len(found)))
-    assert planned >= 3 or is_narrowed
+    assert planned >= 3 or is_narrowed or is_ad_hoc

@@ -78,7 +78,7 @@ export function follow(stage: QueryQuery, plan: Plan, needs: Needs) {
   stage.generateSQLJoins = (writer) => {
     const dialect = stage.parent.dialect.name;
     if (plan.keys) needs.keys.add(standalone(stage, writer, plan.keys));
-    for (const at of dialect === "duckdb" ? plan.rereads : []) {
+    for (const at of plan.rereads) {
       needs.rereads.add(standalone(stage, writer, `SELECT * FROM \0${at}\0 AS base`));
     }
     const names = new Map<number, string>();

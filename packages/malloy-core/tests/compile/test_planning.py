@@ -16,7 +16,7 @@ def test_only_the_sql_differs_from_malloys(compile_q):
     assert replace(planned, sql=own.sql) == own
 
 
-def test_outside_its_build_a_query_relies_on_no_key(compiler_for, load):
+def test_outside_its_build_a_query_relies_only_on_confirmed_keys(compiler_for, load):
     project = load("""
         query: q is duckdb.table('users') extend {
           primary_key: id
@@ -26,7 +26,8 @@ def test_outside_its_build_a_query_relies_on_no_key(compiler_for, load):
     [node] = (each for each in project.nodes() if each.name == "q")
     compiler = compiler_for(project)
     assert "_part0" in compiler.compile(node).sql
-    assert "_part0" not in compiler.compile(node, ad_hoc=True).sql
+    assert "_part0" in compiler.compile(node, confirm=lambda claims, own: bool(claims)).sql
+    assert "_part0" not in compiler.compile(node, confirm=lambda claims, own: not claims).sql
 
 
 def test_a_cached_plan_starts_no_v8(compile_q, forbid_v8):

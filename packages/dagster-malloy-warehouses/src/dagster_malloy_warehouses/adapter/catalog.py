@@ -10,6 +10,7 @@ from dagster_malloy_warehouses.relations import Existing, TableSpec, Target
 from dagster_malloy_warehouses.syntax import Syntax
 from malloy_core.compile.types import Column, CompiledQuery
 from malloy_core.errors import DatabaseError, Remedy
+from malloy_core.planner.hazards import MAY_VARY
 
 Listing = list[tuple[Target, Existing]]
 
@@ -206,6 +207,12 @@ class Catalog(Connection, Syntax):
         ]:
             found += waiting
         return found
+
+    def may_vary(self, paths: Collection[str], functions: Collection[str]) -> bool:
+        """Tell whether a view or function with one of these names is known to hold chance."""
+        views = self._view_definitions(paths)
+        beneath = [each for path in views for each in self.view_reads(path)]
+        return any(map(MAY_VARY.search, (views | self._view_definitions(beneath)).values()))
 
     def _view_sources(self, paths: Collection[str]) -> Iterable[str]:
         """Yield the names that the views among these read directly."""

@@ -8,6 +8,7 @@ from dagster_malloy_warehouses.libpq.catalog import KINDS, Grant
 from dagster_malloy_warehouses.postgres.connection import PostgresConnection
 from dagster_malloy_warehouses.relations import Existing, Target
 from malloy_core.compile.types import CompiledQuery
+from malloy_core.planner.hazards import MAY_VARY
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,29 @@ class PostgresCatalog(PostgresConnection):
     def function_reads(self, query: CompiledQuery) -> list[str]:
         return self._tables_beneath((), query.functions)
 
+    def may_vary(self, paths: Collection[str], functions: Collection[str]) -> bool:
+        beneath = [each for path in paths for each in self._of_view(path)]
+        called = [*functions, *(name for name, is_function in beneath if is_function)]
+        names = ", ".join(self.literal(name.rpartition(".")[2].lower()) for name in called)
+        volatile = f"provolatile = 'v' AND lower(proname) IN ({names})"
+        if called and self.execute(f"SELECT 1 FROM pg_catalog.pg_proc WHERE {volatile}"):
+            return True
+        views = [*paths, *(name for name, is_function in beneath if not is_function)]
+        return any(map(MAY_VARY.search, self._view_definitions(views).values()))
+
+    def _view_definitions(self, paths: Collection[str]) -> dict[str, str]:
+        named = ", ".join(f"({self.literal(path)})" for path in paths if self._is_local(path))
+        select = (
+            f"SELECT path, pg_get_viewdef(c.oid) FROM (VALUES {named}) AS named (path)"
+            " JOIN pg_catalog.pg_class c ON c.oid = to_regclass(path) AND c.relkind = 'v'"
+        )
+        return dict(self.execute(select)) if named else {}
+
+    def _is_local(self, path: str) -> bool:
+        """Tell whether SQL is a name in this database. `to_regclass` fails for anything else."""
+        parts = self.name_parts(path)
+        return bool(parts) and parts[:-2] in ([], [self.default_database()])
+
     def _tables_beneath(self, paths: Collection[str], functions: Collection[str]) -> list[str]:
         """Return these tables and views, then all that they and these functions read."""
         found, called, waiting = dict.fromkeys(paths), set[str](), set(functions)
@@ -141,8 +165,7 @@ class PostgresCatalog(PostgresConnection):
 
     def _of_view(self, path: str) -> list[tuple[str, bool]]:
         """Return what is anywhere beneath a view: each name, and whether it is a function's."""
-        parts = self.name_parts(path)
-        if not parts or parts[:-2] not in ([], [self.default_database()]):
+        if not self._is_local(path):
             return []
         return self.execute(
             f"WITH RECURSIVE reads (oid) AS (SELECT to_regclass({self.literal(path)})::oid"

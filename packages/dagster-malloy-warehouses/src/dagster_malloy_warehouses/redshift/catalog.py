@@ -2,12 +2,14 @@
 
 import json
 import re
+from collections.abc import Collection
 
 from dagster_malloy_warehouses.adapter.writer import require_nothing_lost
 from dagster_malloy_warehouses.libpq.catalog import Grant
 from dagster_malloy_warehouses.redshift.connection import RedshiftConnection
 from dagster_malloy_warehouses.relations import Target
 from malloy_core.errors import DatabaseError
+from malloy_core.planner.hazards import MAY_VARY
 
 _GRANTEES = {"user": "{}", "role": "ROLE {}", "group": "GROUP {}", "public": "PUBLIC"}
 _LETTERS = {"r": "SELECT", "a": "INSERT", "w": "UPDATE", "d": "DELETE", "x": "REFERENCES"}
@@ -29,6 +31,19 @@ class RedshiftCatalog(RedshiftConnection):
         """Tell whether row-level security applies to us, so that DELETE would miss rows."""
         plan = self.execute(f"EXPLAIN SELECT * FROM {self.relation(target)}")
         return any("RLS SecureScan" in line for (line,) in plan)
+
+    def may_vary(self, paths: Collection[str], functions: Collection[str]) -> bool:
+        views = list(filter(None, map(self._target_in, paths)))
+        for view in views:
+            where = self.is_target(view, "schemaname", "viewname")
+            for (sql,) in self.execute(f"SELECT definition FROM pg_catalog.pg_views WHERE {where}"):
+                if MAY_VARY.search(sql):
+                    return True
+                from dagster_malloy_warehouses.views import tables_read
+
+                beneath = map(self._target_in, tables_read(sql, self.kind))
+                views += [each for each in beneath if each and each not in views]
+        return False
 
     def before_drop(self, target: Target) -> None:
         if self._sees_policies():

@@ -1,15 +1,18 @@
 """What the tasks of one run share about one graph."""
 
 import threading
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar, cast
 
 from dagster_malloy.engine.models import Check, Key, Model, ModelGraph
 from dagster_malloy.engine.options import RunOptions
 from dagster_malloy.engine.querying.bound_query import BoundQuery
+from dagster_malloy.engine.querying.declared_keys import Evidence, Proof
 from dagster_malloy.engine.querying.runner import QueryRunner
 from dagster_malloy.engine.targets import Resolver, StoredTables
+from malloy_core.compile.claims import Claim
 from malloy_core.compile.givens import Givens
 from malloy_core.compile.types import CompiledQuery
 from malloy_core.errors import MalloyError
@@ -41,7 +44,13 @@ class Context:
     options: RunOptions
     runner: QueryRunner
     resolver: Resolver
+    proofs: Callable[["Context", Claim], Iterable[Proof]]
     findings: Findings = field(default_factory=Findings)
+
+    @property
+    def evidence(self) -> Evidence:
+        """What the run knows of the keys of its stored tables."""
+        return Evidence(partial(self.proofs, self), self.findings.once)
 
     def query(
         self,
@@ -50,13 +59,16 @@ class Context:
         givens: Givens | None = None,
         *,
         ad_hoc: bool = False,
+        verify: bool = False,
     ) -> BoundQuery:
         """Compile a definition to read the stored tables, or these rows in place of some."""
         resolver = self.resolver
         if self.runner.uses_cli(node):
             _refuse_stored_upstream(resolver, node)
+        # What is known of a published table says nothing of the rows that stand in for it.
+        stored, evidence = StoredTables(resolver, instead or {}), None if instead else self.evidence
         query = self.runner.query(
-            node, StoredTables(resolver, instead or {}), givens, ad_hoc=ad_hoc
+            node, stored, givens, ad_hoc=ad_hoc, verify=verify, evidence=evidence
         )
         if resolver.environment:
             resolver.require_redirected(resolver.inputs.of(node, query.query))

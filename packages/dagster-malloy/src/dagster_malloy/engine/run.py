@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import TypeVar
 
+from dagster_malloy.engine.building.claims.proofs import proofs_of
 from dagster_malloy.engine.building.forecast import forecast
 from dagster_malloy.engine.building.models import materialize
 from dagster_malloy.engine.building.ownership import require_target_schema
@@ -177,7 +178,7 @@ class Run:
                 )
             else:
                 resolver = Resolver(graph, loads, self._connections, foreseen)
-            self._contexts[graph] = Context(graph, self._options, runner, resolver)
+            self._contexts[graph] = Context(graph, self._options, runner, resolver, proofs_of)
         return self._contexts[graph]
 
     def resolve_names(self, selection: Selection) -> None:

@@ -1,8 +1,7 @@
 """Compiles definitions to SQL against live schemas, starting V8 only for what is not cached."""
 
-import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache as memoize
 from functools import partial
 from types import MappingProxyType
@@ -15,6 +14,7 @@ from malloy_core import cache
 from malloy_core.compile.analysis import analyze, reads_of, unfiltered_sql
 from malloy_core.compile.bindings import Stored
 from malloy_core.compile.claims import Claim
+from malloy_core.compile.confirmation import Confirmer, MayVary
 from malloy_core.compile.files.data_files import DataFiles
 from malloy_core.compile.files.file_scans import Databases
 from malloy_core.compile.givens import Givens
@@ -25,16 +25,17 @@ from malloy_core.compile.sql_statements import SqlProgram
 from malloy_core.compile.translator import Describe, Need, Schemas, Translator, schemas_hold
 from malloy_core.compile.types import Column, CompiledQuery, Field
 from malloy_core.errors import DatabaseError, ModelError
-from malloy_core.planner import premises
+from malloy_core.planner.premises import Planned
 from malloy_core.planner.queries import Planning, Policy, planning_of
-from malloy_core.planner.stages import UnplannableError
 from malloy_core.project.graph import Node, in_order
 from malloy_core.project.loader import Project
 from malloy_core.v8 import Isolate, IsolateStoppedError, current_isolate
 
 NOTHING_STORED: Mapping[Any, str] = MappingProxyType({})
 NO_GIVENS = Givens()
-_log = logging.getLogger(__name__)
+
+Confirm = Callable[[Sequence[Claim], CompiledQuery], bool]
+"""Tells whether claims hold, given the query that makes them, in Malloy's own SQL."""
 
 
 class Catalog(Databases, Protocol):
@@ -52,22 +53,8 @@ class _Entry(Struct, frozen=True):
     placeholders: dict[str, Placeholder]
     untraced: bool
     """It has SQL blocks, and its fields lack the origins behind them."""
-    planned: premises.Planned | None = None
-    """What is sent in place of the query's SQL. All else, the fingerprint too, is from Malloy's."""
-    text_keys: tuple[str, ...] = ()
-    """What `premises.text_keys` gives for it."""
-
-
-@contextmanager
-def _or_malloys_sql() -> Iterator[None]:
-    """Leave the block if a plan is refused, or if the database does not confirm it."""
-    try:
-        yield
-    except UnplannableError as reason:
-        _log.debug("A query keeps Malloy's SQL: %s.", reason)
-    except DatabaseError as error:
-        # If the fault is not the plan's, running Malloy's SQL reports it.
-        _log.info("A query keeps Malloy's SQL, since its plan cannot be confirmed: %s", error)
+    plans: tuple[Planned, ...] = ()
+    """One is sent in place of the query's SQL. All else, the fingerprint too, is from Malloy's."""
 
 
 class Compiler:
@@ -87,13 +74,15 @@ class Compiler:
         traces_sql: bool = True,
         planning: Policy = planning_of,
         fetch_anew: Callable[[str, str], Sequence[Any]] | None = None,
+        may_vary: MayVary = lambda connection, tables, functions: True,
     ) -> None:
         """`describe_ahead` is told which tables of a connection the catalog will be asked about.
 
         `traces_sql` follows columns through SQL blocks, which is slow. `planning` says which
         queries the planner may rewrite. `fetch_anew` is for a catalog whose `fetch_row` remembers.
         """
-        self._fetch_anew = fetch_anew or catalog.fetch_row
+        fetch_anew = fetch_anew or catalog.fetch_row
+        self._confirmer = Confirmer(catalog.dialect, catalog.describe_query, fetch_anew, may_vary)
         self._traces_sql, self._planning = traces_sql, planning
         self._project, self._catalog, self._describe_ahead = project, catalog, describe_ahead
         self.dialect = catalog.dialect
@@ -126,12 +115,14 @@ class Compiler:
         givens: Givens = NO_GIVENS,
         *,
         ad_hoc: bool = False,
+        confirm: Confirm | None = None,
     ) -> CompiledQuery:
         """Return the SQL of a query, a view, a `run:`, or the table of a persisted source.
 
         `ad_hoc` says that it runs outside its build, so that nothing has verified its keys.
+        Outside a table's build, a plan relies on keys only if `confirm` says that they hold.
         """
-        return self._compile("query", node, stored, givens, ad_hoc)
+        return self._compile("query", node, stored, givens, ad_hoc, confirm)
 
     def changes(
         self, node: Node, stored: Stored, givens: Givens, watermark: str, key: Sequence[str]
@@ -162,7 +153,13 @@ class Compiler:
         return self._compile("\n".join(("claims", *columns)), node, stored, givens).claims
 
     def _compile(
-        self, method: str, node: Node, stored: Stored, givens: Givens, ad_hoc: bool = False
+        self,
+        method: str,
+        node: Node,
+        stored: Stored,
+        givens: Givens,
+        ad_hoc: bool = False,
+        confirm: Confirm | None = None,
     ) -> CompiledQuery:
         if node.definition.sql:
             return self._compile_sql(method, node, stored, givens)
@@ -176,39 +173,53 @@ class Compiler:
             nodes=self._nodes,
         )
         try:
-            return self._run(method, node, program, ad_hoc)
+            return self._run(method, node, program, ad_hoc, confirm)
         except ModelError as error:
             # What a stored query was computed from may be gone or broken. Its table is not.
             opaque = partial(program, opaque=True)
             if opaque().link(node).url == program().link(node).url:
                 raise
             try:
-                return self._run(method, node, opaque, ad_hoc)
+                return self._run(method, node, opaque, ad_hoc, confirm)
             except ModelError as second:
                 said = {problem.message for problem in error.problems}
                 more = (problem for problem in second.problems if problem.message not in said)
                 raise ModelError([*error.problems, *more]) from None
 
     def _run(
-        self, method: str, node: Node, new_program: "partial[Program]", ad_hoc: bool
+        self,
+        method: str,
+        node: Node,
+        new_program: "partial[Program]",
+        ad_hoc: bool,
+        confirm: Confirm | None,
     ) -> CompiledQuery:
         program = new_program(is_compiled=lambda url: True)
         unit, text = program.link(node), memoize(partial(self._text, program))
         describe = memoize(lambda need: self._columns(need, text(need)))
-        planning = self._planning_of(node, program, ad_hoc) if method == "query" else None
+        planning = self._planning_of(node, program) if method == "query" else None
+        if planning and (ad_hoc or confirm):
+            planning = replace(planning, trusts_keys=planning.may_verify and bool(confirm))
         key = f"{method} {planning} {unit.url}"
         entry = cache.recall(key, _Entry, ad_hoc=self.ad_hoc)
         if entry and entry.untraced and self._traces(node):
             entry = None
         if entry is None or not self._still_holds(entry, text, describe):
             entry = self._translate(method, node, new_program, describe, planning)
-            entry = self._with_types_confirmed(program, entry)
+            plans = self._confirmer.with_same_types(program, entry.query, entry.plans)
+            entry = replace(entry, plans=plans)
             cache.remember(key, entry, ad_hoc=self.ad_hoc)
-        sql = entry.query.sql
+        own, sql = entry.query, entry.query.sql
         used = (self._placeholders[token] for token in tokens_in(sql, self._placeholders))
         program.givens.require(self._nodes[p.definition] for p in used if p.kind == "value")
+
+        @memoize
+        def keys_hold() -> bool:
+            claims = partial(self.claims, node, program.stored, program.givens)
+            return not confirm or confirm(claims(), replace(own, sql=program.bind(own.sql)))
+
         try:
-            sent = program.bind(self._sql_to_send(program, entry))
+            sent = program.bind(self._confirmer.sql_to_send(program, own, entry.plans, keys_hold))
             query = replace(entry.query, sql=sent, reads=reads_of(program, sql))
             query = replace(query, claims=tuple(each.bound(program.bind) for each in query.claims))
         except DatabaseError as error:
@@ -247,42 +258,14 @@ class Compiler:
         """An incremental table must know which columns its watermark comes from."""
         return self._traces_sql or bool(node.definition.options.watermark)
 
-    def _planning_of(self, node: Node, program: Program, ad_hoc: bool) -> Planning | None:
+    def _planning_of(self, node: Node, program: Program) -> Planning | None:
         """`optimize=false` holds wherever the query that has it is computed."""
         stored = program.stored
         steps = in_order([first_step(node, stored)], partial(steps_below, stored=stored))
         computed = (node, *(each for each, use in steps if use.computes))
         if not all(each.definition.options.optimize for each in computed):
             return None
-        planning = self._planning(node, (each for each, _ in program.units))
-        return replace(planning, trusts_keys=False) if planning and ad_hoc else planning
-
-    def _with_types_confirmed(self, program: Program, entry: _Entry) -> _Entry:
-        """Ask the database, since only it knows the exact type of every expression."""
-
-        def describe(sql: str) -> tuple[Column, ...]:
-            return self._catalog.describe_query(entry.query.connection, program.bind(sql))
-
-        if entry.planned:
-            with _or_malloys_sql():
-                own, planned = describe(entry.query.sql), describe(entry.planned.sql)
-                if own != planned:
-                    raise DatabaseError(f"It gives {planned} and not {own}.")
-                keys = premises.text_keys(entry.planned, lambda s: [c.type for c in describe(s)])
-                return replace(entry, text_keys=keys)
-        return replace(entry, planned=None)
-
-    def _sql_to_send(self, program: Program, entry: _Entry) -> str:
-        """A collation or a view can change while the columns stay, so no cache answers this."""
-        connection = entry.query.connection
-        if entry.planned:
-            with _or_malloys_sql():
-                for select in map(program.bind, entry.text_keys):
-                    premises.require_same_collation(select, partial(self._fetch_anew, connection))
-                for select in map(program.bind, entry.planned.rereads):
-                    premises.require_plain_scan(select, partial(self._fetch_anew, connection))
-                return entry.planned.sql
-        return entry.query.sql
+        return self._planning(node, (each for each, _ in program.units))
 
     def _before_file_amendments(
         self, method: str, node: Node, new_program: "partial[Program]"
@@ -350,7 +333,7 @@ class Compiler:
         )
         used = {token: self._placeholders[token] for token in tokens_in(text, self._placeholders)}
         untraced = not traced and "sql" in {need.kind for need in schemas}
-        return _Entry(query, list(schemas.items()), used, untraced, reply.get("planned"))
+        return _Entry(query, list(schemas.items()), used, untraced, reply.get("plans", ()))
 
     def _call_bridge(
         self,

@@ -77,7 +77,7 @@ class Translator:
     ) -> tuple[dict[str, Any], Schemas]:
         """Link a program, and return the bridge's `query` or `source` and the schemas behind it.
 
-        Further lines of `method` are arguments. With `planning`, the reply has `planned` SQL too.
+        Further lines of `method` are arguments. With `planning`, the reply has `plans` too.
         """
         method, *arguments = method.split("\n")
         models: dict[str, Translated] = {}
@@ -111,7 +111,7 @@ class Translator:
             def bridge(method: str, *arguments: object) -> dict[str, Any]:
                 return self._call(program, last, method, model.id, last.name, *arguments)
 
-            reply["planned"] = planned_sql(reply["query"]["sql"], bridge, planning)
+            reply["plans"] = planned_sql(reply["query"]["sql"], bridge, planning)
         if disposable and self._spare.setdefault(last.url, model) is not model:
             self._call(program, last, "forget", model.id)
         for url in list(self._spare)[:-_SPARE_QUERIES]:

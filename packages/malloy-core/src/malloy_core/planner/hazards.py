@@ -8,8 +8,8 @@ from itertools import combinations, product
 from malloy_core.planner.selects import Steps
 from malloy_core.planner.stages import Stage, UnplannableError, relations_in
 
-CHANCE = re.compile(r"(rand\w*|uuid\w*|nextval)\s*\(", re.IGNORECASE)
-_MAY_VARY = re.compile(
+CHANCE = re.compile(r"(rand\w*|uuid\w*|nextval|clock_timestamp)\s*\(", re.IGNORECASE)
+MAY_VARY = re.compile(
     rf"{CHANCE.pattern}|\b(limit|top|fetch|over|distinct\s+on|(table)?sample|embedded)\b"
     r"|(any_value|arbitrary|first|last|mode|list|_agg|_by|arg_?m\w+)\s*\(",
     re.IGNORECASE,
@@ -26,7 +26,7 @@ def require_safe(stage: Stage, steps: Steps, rows: str) -> list[int]:
     for at, source in enumerate(stage.sources):
         reads[source.table or source.text] += graph.times_read(graph.root, at)
     rereads = [at for at, each in enumerate(stage.sources) if reads[each.table or each.text] > 1]
-    if any(_MAY_VARY.search(stage.sources[at].text) for at in rereads):
+    if any(MAY_VARY.search(stage.sources[at].text) for at in rereads):
         raise UnplannableError("a source could give other rows when it is read again")
     # Since 1.5, DuckDB computes such a join once, and can then mix up its columns (duckdb#25819).
     if stage.dialect == "duckdb" and graph.repeats_a_join():

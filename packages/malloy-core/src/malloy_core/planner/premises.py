@@ -26,7 +26,11 @@ class Planned(Struct, frozen=True):
     keys: tuple[str, ...]
     """Each has no rows, and the columns of `Plan.keys`."""
     rereads: tuple[str, ...]
-    """Each gives the rows of a source that DuckDB reads more than once."""
+    """Each gives the rows of a source that is read more than once."""
+    relies_on_keys: bool = False
+    """A false `join_one` or `primary_key` could give it other rows than Malloy's SQL."""
+    text_keys: tuple[str, ...] = ()
+    """What the function `text_keys` gives for it."""
 
 
 def text_keys(planned: Planned, types_of: Callable[[str], list[str]]) -> tuple[str, ...]:

@@ -28,7 +28,9 @@ class Planning(Struct, frozen=True):
     is_narrowed: bool
     """Only some rows of its result may be read."""
     trusts_keys: bool
-    """A build verifies its `join_one`s and primary keys before it runs."""
+    """Its `join_one`s and primary keys are verified before it runs."""
+    may_verify: bool = False
+    """They can be: that is not turned off, and the SQL is not kept as a view."""
 
 
 Policy = Callable[[Node, Iterable[Node]], Planning | None]
@@ -50,27 +52,34 @@ def planning_of(
     return Planning(
         is_narrowed=bool(is_view or tags.partition_by or tags.watermark),
         trusts_keys=role == "table" and is_checked,
+        may_verify=is_checked and not is_view,
     )
 
 
-def planned_sql(sql: str, bridge: Bridge, planning: Planning) -> Planned | None:
-    """Return faster SQL than Malloy's, or nothing."""
+def planned_sql(sql: str, bridge: Bridge, planning: Planning) -> tuple[Planned, ...]:
+    """Return faster SQL than Malloy's, if there is any. The fastest comes first."""
     may_multiply = sql.count(" JOIN ") > 1 and ("min(" in sql or "max(" in sql)
     if "\0" in sql or not (may_multiply or _MAY_GAIN.search(sql)):
-        return None
+        return ()
     reply = bridge("stages")
     # The bridge repeats Malloy's steps to reach each stage. It must arrive at the same SQL.
     if reply.get("sql") != sql:
-        return None
+        return ()
+    stages = {
+        name: replace(stage, is_narrowed=stage.is_narrowed or planning.is_narrowed)
+        for name, stage in msgspec.convert(reply["stages"], dict[str, Stage]).items()
+        if planning.trusts_keys or not _relies_on_keys(stage)
+    }
     plans: dict[str, Plan] = {}
-    narrowed = planning.is_narrowed
-    for name, stage in msgspec.convert(reply["stages"], dict[str, Stage]).items():
+    for name, stage in stages.items():
         try:
-            if planning.trusts_keys or not _relies_on_keys(stage):
-                plans[name] = plan_stage(replace(stage, is_narrowed=stage.is_narrowed or narrowed))
+            plans[name] = plan_stage(stage)
         except UnplannableError as reason:
             _log.debug("A stage keeps Malloy's SQL: %s.", reason)
-    return msgspec.convert(bridge("planned", plans), Planned) if plans else None
+    if not plans:
+        return ()
+    planned = msgspec.convert(bridge("planned", plans), Planned)
+    return (replace(planned, relies_on_keys=any(_relies_on_keys(stages[name]) for name in plans)),)
 
 
 def _relies_on_keys(stage: Stage) -> bool:

@@ -77,7 +77,7 @@ class DryRun:
             if failures and model.key not in self._foreseen:
                 return Outcome(failures=tuple(failures), stops_downstream=True)
         for check in filter(self._checks.__contains__, task.checks):
-            scope = Scope(self._context, check)
+            scope = Scope(self._context, check, is_dry=True)
             failures += _faults(check.node, check.name, partial(compile_check, scope))
         return Outcome(failures=tuple(failures))
 

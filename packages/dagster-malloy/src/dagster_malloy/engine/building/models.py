@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 from dagster_malloy.engine.building.column_lineage import raw_sources
 from dagster_malloy.engine.building.notebooks import notebook_report
@@ -104,7 +105,8 @@ def source_result(context: Context, model: Model) -> ModelResult:
 def _compute(context: Context, model: Model) -> ModelResult:
     if model.role == "notebook":
         text = context.runner.compiler.text(model.node.file)
-        return ModelResult(model, report=notebook_report(model.node, text, context.query))
+        run = partial(context.query, verify=True)
+        return ModelResult(model, report=notebook_report(model.node, text, run))
     if model.role == "source":
         return source_result(context, model)
 

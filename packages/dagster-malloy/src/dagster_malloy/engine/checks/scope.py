@@ -30,6 +30,8 @@ class Scope:
     """The staged rows: of a partitioned table, those of the run's partitions."""
     table: Mapping[Key, str] = field(default_factory=dict)
     """The whole table, as it would be after the run."""
+    is_dry: bool = False
+    """The check is only compiled, so no row may be read."""
 
     @property
     def partitions(self) -> Partitions:
@@ -42,7 +44,7 @@ class Scope:
 
     def whole(self, node: Node) -> BoundQuery:
         """Compile a query to read whole tables."""
-        return self.context.query(node, self.table)
+        return self.context.query(node, self.table, verify=not self.is_dry)
 
     def each_partition(self, node: Node) -> Iterator[BoundQuery]:
         """Yield a query for each partition alone, as in a run of that one."""
@@ -85,7 +87,7 @@ class Scope:
         assert model is not None
         givens = partition_givens(context.runner.givens, partitions)
         rows = {**self.table, model.key: self._rows_of(model, partitions)}
-        return context.query(node, rows, givens)
+        return context.query(node, rows, givens, verify=not self.is_dry)
 
     def _rows_of(self, model: Model, partitions: Partitions) -> str:
         context = self.context

@@ -1,7 +1,7 @@
 """The databases behind a project's connection names, and the schemas read from them."""
 
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -123,6 +123,9 @@ class Connections:
     def fetch_anew(self, connection: str, sql: str) -> tuple[Any, ...]:
         """Return the first row of a query."""
         return tuple(self.adapter(connection).execute(sql)[0])
+
+    def may_vary(self, connection: str, paths: Collection[str], functions: Collection[str]) -> bool:
+        return self.adapter(connection).may_vary(paths, functions)
 
     def forget_schemas(self) -> None:
         """Drop every cached schema. Any name may be a view on a table whose columns changed."""

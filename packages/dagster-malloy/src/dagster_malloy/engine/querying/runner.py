@@ -1,5 +1,6 @@
 """Compiles any definition, whether its connection has an adapter or goes through malloy-cli."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,12 +8,14 @@ from dagster_malloy.engine.models import Model
 from dagster_malloy.engine.options import RunOptions
 from dagster_malloy.engine.querying.bound_query import BoundQuery
 from dagster_malloy.engine.querying.connections import Connections
+from dagster_malloy.engine.querying.declared_keys import Evidence
 from dagster_malloy.engine.querying.malloy_cli import CliRunner
 from malloy_core.compile.bindings import Stored
+from malloy_core.compile.claims import Claim
 from malloy_core.compile.compiler import NOTHING_STORED, Compiler
 from malloy_core.compile.files.data_files import DataFiles
 from malloy_core.compile.givens import ANY_PARTITION, Givens
-from malloy_core.compile.types import Field
+from malloy_core.compile.types import CompiledQuery, Field
 from malloy_core.compile.warm import WarmCompiler
 from malloy_core.planner.queries import Policy, planning_of
 from malloy_core.project.graph import Node
@@ -41,6 +44,7 @@ class QueryRunner:
             # malloy-cli writes its own SQL.
             lambda node, linked: None if self.uses_cli(node) else planning(node, linked),
             connections.fetch_anew,
+            connections.may_vary,
         )
         self.givens = Givens(options.givens)
         self._options = options
@@ -76,11 +80,25 @@ class QueryRunner:
         givens: Givens | None = None,
         *,
         ad_hoc: bool = False,
+        verify: bool = False,
+        evidence: Evidence | None = None,
     ) -> BoundQuery:
-        """Compile a definition, with the run's givens unless others are passed."""
+        """Compile a definition, with the run's givens unless others are passed.
+
+        `verify` says that it is about to run outside a table's build, as does `ad_hoc`. The keys
+        that its plan relies on are then confirmed here, which may read rows.
+        """
         if self.uses_cli(node):
             return self._cli.query(node, stored, givens or self.givens)
-        query = self.compiler.compile(node, stored, givens or self.givens, ad_hoc=ad_hoc)
+
+        def confirm(claims: Sequence[Claim], own: CompiledQuery) -> bool:
+            adapter = self.connections.adapter(own.connection)
+            return (evidence or Evidence()).confirms(adapter, claims, own.sql)
+
+        asked = confirm if verify or ad_hoc else None
+        query = self.compiler.compile(
+            node, stored, givens or self.givens, ad_hoc=ad_hoc, confirm=asked
+        )
         return BoundQuery(self.connections.adapter(query.connection), query, query.sql)
 
     def fields(

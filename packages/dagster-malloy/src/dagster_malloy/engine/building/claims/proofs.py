@@ -1,39 +1,20 @@
-"""Finds what already proves a key unique: a grouping, a blocking check or a unique index."""
+"""Finds what already proves a key unique: how its table was built, or a blocking check."""
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from typing import NamedTuple
 
 from dagster_malloy.engine.checks.hashes import check_hash
 from dagster_malloy.engine.context import Context
 from dagster_malloy.engine.models import Check, Model
+from dagster_malloy.engine.querying.declared_keys import Proof
 from dagster_malloy.engine.rules import NotNull, PrimaryKey, Unique
 from dagster_malloy.engine.versions.recipes import code_of, compile_stored
-from dagster_malloy_warehouses import Adapter
 from malloy_core.compile.claims import Claim
 from malloy_core.errors import MalloyError
 
 
-class Proof(NamedTuple):
-    """What is known of a claim's keys."""
-
-    unique: bool = False
-    not_null: bool = False
-
-
-def known_of(context: Context, adapter: Adapter, claim: Claim) -> Proof:
-    """Return what is known without reading a row."""
-    known = Proof()
-    for proof in _proofs(context, adapter, claim):
-        known = Proof(known.unique or proof.unique, known.not_null or proof.not_null)
-        if known.unique and (known.not_null or not claim.nullable):
-            break
-    return known
-
-
-def _proofs(context: Context, adapter: Adapter, claim: Claim) -> Iterator[Proof]:
-    """Yield the proofs that cost least first."""
-    yield Proof(claim.grouped)
+def proofs_of(context: Context, claim: Claim) -> Iterator[Proof]:
+    """Yield what is known without reading a row. The proofs that cost least come first."""
     for check in context.graph.checks:
         if check.node.id in claim.definitions and _has_passed(context, check):
             is_last = check.node.id == claim.definitions[-1]
@@ -41,13 +22,6 @@ def _proofs(context: Context, adapter: Adapter, claim: Claim) -> Iterator[Proof]
     if model := context.graph.by_node.get(claim.stored):
         keys = context.findings.once(("keys", model.key), lambda: _keys_as_built(context, model))
         yield Proof(any({*key} <= {*claim.columns} for key in keys))
-    if claim.table and claim.columns:
-        asked = "indexes", claim.connection, claim.table
-        indexes = context.findings.once(asked, lambda: adapter.unique_indexes(claim.table))
-        columns = {*map(adapter.column_key, claim.columns)}
-        for names, not_null in indexes.items():
-            if {*map(adapter.column_key, names)} <= columns:
-                yield Proof(True, not_null)
 
 
 def _checked(check: Check, names: Collection[str]) -> Proof:

@@ -10,30 +10,6 @@ from malloy_core.compile.types import Column, CompiledQuery, Field
 RunRows = Callable[[Rows], tuple[str, tuple[Column, ...]]]
 """Returns the SELECT of those rows that a run needs, and its columns."""
 
-_SMALL = 10_000
-"""The most rows of a table that cost less to scan than to join to the rows of a run."""
-
-
-def may_be_large(adapter: Adapter, claim: Claim) -> bool:
-    """Tell whether a claim's table has many rows, without reading them."""
-    if not claim.table:
-        return True
-    few = f"SELECT 1 AS one FROM {claim.table} AS {RESULT} LIMIT {_SMALL + 1}"
-    [(count,)] = adapter.execute(select_from(few, "COUNT(*)"))
-    return bool(count > _SMALL)
-
-
-def has_repeated_keys(adapter: Adapter, claim: Claim) -> bool:
-    """Scan the keys of the whole source for one that two rows have."""
-    repeats = adapter.repeats(subquery(claim.keys), adapter.result_columns(claim.keys))
-    return bool(adapter.execute(f"{repeats}\nLIMIT 1"))
-
-
-def has_null_key(adapter: Adapter, claim: Claim) -> bool:
-    """Scan the primary key of the whole source for a null."""
-    null = f"{RESULT}.{adapter.quote('_own0')} IS NULL"
-    return bool(adapter.execute(f"{select_from(claim.keys, '1')}\nWHERE {null} LIMIT 1"))
-
 
 def faults(adapter: Adapter, claim: Claim, run_rows: RunRows) -> CompiledQuery:
     """Return the query for each of the claim's values that goes with several rows of the source.

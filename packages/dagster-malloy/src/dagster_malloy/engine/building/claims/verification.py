@@ -2,10 +2,8 @@
 
 import re
 from dataclasses import dataclass
-from functools import partial
 
 from dagster_malloy.engine.building.claims import statements
-from dagster_malloy.engine.building.claims.proofs import known_of
 from dagster_malloy.engine.building.strategies.incremental import givens_of, start_of
 from dagster_malloy.engine.checks.audit import Audit
 from dagster_malloy.engine.context import Context
@@ -100,19 +98,9 @@ class _RunRows:
 
 def _holds(context: Context, claim: Claim, rows: _RunRows) -> bool:
     """Tell whether a claim holds for the whole source, if that is cheap to find out."""
-    if claim.key and not claim.key_count:  # It is computed from a join.
-        return False
-    adapter, once = rows.adapter, context.findings.once
-    known = known_of(context, adapter, claim)
-    scans = [] if known.unique else [statements.has_repeated_keys]
-    scans += [statements.has_null_key] if claim.nullable and not known.not_null else []
-    if scans and claim.is_narrowed and not rows.are_all:
-        scans.insert(0, statements.may_be_large)
-    keys = re.sub(rf"\b{claim.alias}\b", "base", claim.keys)
+    only_small = claim.is_narrowed and not rows.are_all
     try:
-        return not any(
-            once((scan, claim.connection, keys), partial(scan, adapter, claim)) for scan in scans
-        )
+        return context.evidence.holds_everywhere(rows.adapter, claim, only_small=only_small)
     except DatabaseError:
         # The scan lacks the query's filters, which a cast or a partitioned table may need. Any
         # other fault is raised again by the statement that has them.

@@ -83,6 +83,7 @@ UNITS = (
 )
 ONE_USER = "email = 'user7@example.com'"
 WEB = "WHERE channel = 'channel 1'"
+PAGE = "WHERE page = 'page 2'"
 WEEK = "placed >= DATE '2024-03-01' AND placed < DATE '2024-03-08'"
 FEW_USERS = "user_id IN (SELECT id FROM users WHERE country = 'country 3')"
 
@@ -285,5 +286,68 @@ MARTS = [
         "A total over many groups",
         "purchases -> { group_by: user_id, placed; aggregate: revenue, whole is all(revenue) }",
         "SELECT user_id, placed, SUM(amount), SUM(SUM(amount)) OVER () FROM purchases GROUP BY 1, 2 ORDER BY 2 DESC",
+    ),
+    _mart(
+        "Filtered, a group for each email",
+        "users -> { where: credit > 10; group_by: email; aggregate: purchases.revenue, visits.spent }",
+        f"SELECT email, {BOTH} FROM users u LEFT JOIN {BOUGHT} LEFT JOIN {SEEN} WHERE credit > 10 GROUP BY 1 ORDER BY 2 DESC",
+    ),
+    _mart(
+        "Counts alone of two branches",
+        "users -> { group_by: country; aggregate: n is count(), bought is purchases.count(), seen is visits.count() }",
+        f"SELECT country, COUNT(*), COALESCE(SUM(p.n), 0), COALESCE(SUM(v.n), 0) FROM users u LEFT JOIN {_per_user('purchases', 'COUNT(*) AS n')}"
+        f" LEFT JOIN {_per_user('visits', 'COUNT(*) AS n')} GROUP BY 1 ORDER BY 2 DESC",
+    ),
+    _mart(
+        "Grouped on two branches",
+        "users -> { group_by: purchases.channel, visits.page; aggregate: n is count(), purchases.revenue, visits.spent }",
+        f"SELECT channel, page, COUNT(*), {BOTH} FROM users u"
+        " LEFT JOIN (SELECT user_id, channel, SUM(amount) AS revenue FROM purchases GROUP BY 1, 2) p ON p.user_id = u.id"
+        " LEFT JOIN (SELECT user_id, page, SUM(duration) AS spent FROM visits GROUP BY 1, 2) v ON v.user_id = u.id GROUP BY 1, 2 ORDER BY 3 DESC",
+    ),
+    _mart(
+        "Grouped on a branch's lookup",
+        "users -> { group_by: purchases.products.brand; aggregate: n is count(), purchases.revenue }",
+        "SELECT brand, COUNT(*), COALESCE(SUM(revenue), 0) FROM users u LEFT JOIN (SELECT user_id, brand, SUM(amount) AS revenue"
+        " FROM purchases LEFT JOIN products r ON r.id = product_id GROUP BY 1, 2) p ON p.user_id = u.id GROUP BY 1 ORDER BY 2 DESC",
+        "SELECT brand, COUNT(DISTINCT u.id), COALESCE(SUM(amount), 0) FROM users u LEFT JOIN purchases ON user_id = u.id"
+        " LEFT JOIN products r ON r.id = product_id GROUP BY 1 ORDER BY 2 DESC",
+    ),
+    _mart(
+        "Filtered on two branches",
+        "users -> { where: purchases.channel = 'channel 1', visits.page = 'page 2'; group_by: country; aggregate: n is count(), purchases.revenue, visits.spent }",
+        f"SELECT country, COUNT(*), {BOTH} FROM users u JOIN {_per_user('purchases', 'SUM(amount) AS revenue', WEB)}"
+        f" JOIN {_per_user('visits', 'SUM(duration) AS spent', PAGE)} GROUP BY 1 ORDER BY 2 DESC",
+    ),
+    _mart(
+        "A computed sum beside a branch",
+        "users -> { group_by: country; aggregate: taxed is purchases.sum(purchases.amount * 2), visits.spent }",
+        f"SELECT country, {BOTH} FROM users u LEFT JOIN {_per_user('purchases', 'SUM(amount * 2) AS revenue')} LEFT JOIN {SEEN} GROUP BY 1 ORDER BY 2 DESC",
+    ),
+    _mart(
+        "The top ten users",
+        "users -> { group_by: id; aggregate: purchases.revenue, visits.spent; having: visits.count() > 20; order_by: revenue desc, id; limit: 10 }",
+        f"SELECT id, COALESCE(revenue, 0), spent FROM users u LEFT JOIN {BOUGHT}"
+        f" JOIN {_per_user('visits', 'SUM(duration) AS spent, COUNT(*) AS n')} WHERE n > 20 ORDER BY 2 DESC, 1 LIMIT 10",
+    ),
+    _mart(
+        "Months of purchases, with items",
+        "purchases -> { group_by: m is month(placed), status; aggregate: n is count(), revenue, items.units }",
+        f"SELECT EXTRACT(MONTH FROM placed), status, COUNT(*), SUM(amount), COALESCE(SUM(units), 0) FROM purchases p LEFT JOIN {UNITS} GROUP BY 1, 2 ORDER BY 3 DESC",
+    ),
+    _mart(
+        "Filtered on a lookup, with items",
+        "purchases -> { where: products.brand = 'brand 3'; group_by: channel; aggregate: revenue, items.units }",
+        f"SELECT channel, SUM(amount), COALESCE(SUM(units), 0) FROM purchases p JOIN products r ON r.id = product_id LEFT JOIN {UNITS}"
+        " WHERE brand = 'brand 3' GROUP BY 1 ORDER BY 2 DESC",
+        "WITH kept AS (SELECT p.id, channel, amount FROM purchases p JOIN products r ON r.id = product_id WHERE brand = 'brand 3')"
+        " SELECT channel, revenue, COALESCE(units, 0) FROM (SELECT channel, SUM(amount) AS revenue FROM kept GROUP BY 1) a LEFT JOIN"
+        " (SELECT channel, SUM(quantity) AS units FROM kept JOIN items ON purchase_id = kept.id GROUP BY 1) b USING (channel) ORDER BY 2 DESC",
+    ),
+    _mart(
+        "Filtered on the source and a branch",
+        "users -> { where: credit > 250, purchases.channel = 'channel 1'; group_by: country; aggregate: n is count(), purchases.revenue, visits.spent }",
+        f"SELECT country, COUNT(*), {BOTH} FROM users u JOIN {_per_user('purchases', 'SUM(amount) AS revenue', WEB)}"
+        f" LEFT JOIN {SEEN} WHERE credit > 250 GROUP BY 1 ORDER BY 2 DESC",
     ),
 ]

@@ -60,6 +60,10 @@ def values(pair):
             [(150, 35, 1.75)],
         ),
         (
+            "users -> { where: visits.page = 'a', orders.amount > 6; aggregate: funds is credit.sum(), revenue, paid }",
+            [(100, 30, 1.25)],
+        ),
+        (
             "orders -> { group_by: people.name; aggregate: revenue, funds is people.credit.sum() }",
             [("Ann", 30, 100), ("Bo", 5, 50)],
         ),
@@ -76,7 +80,16 @@ def values(pair):
             [(23.5, 11.75)],
         ),
     ],
-    ids=["branches", "functions", "filter", "one_side", "total", "total_of_repeats", "text_key"],
+    ids=[
+        "branches",
+        "functions",
+        "filter",
+        "filters",
+        "one_side",
+        "total",
+        "total_of_repeats",
+        "text_key",
+    ],
 )
 def test_a_plan_runs_on_every_database(pair, query, rows):
     found = pair(query)
@@ -234,8 +247,6 @@ def test_sql_that_is_kept_as_a_view_relies_on_no_key(warehouse):
     query = "users extend { join_many: o is orders on o.user_id = id } -> { group_by: name; aggregate: c is credit.sum(), o.revenue }"
     events = warehouse.build(f"""
         query: stored is {query}
-        #(dagster) materialize=none
-        query: frame is {query}
         #(dagster) materialize=view
         query: seen is {query}
         #(dagster) materialize=none optimize=false
@@ -246,7 +257,7 @@ def test_sql_that_is_kept_as_a_view_relies_on_no_key(warehouse):
         query: later is unplanned -> {{ group_by: name; aggregate: whole is all(c.sum()) }}
     """).get_asset_materialization_events()
     planned = {e.asset_key.path[-1] for e in events if "_part0" in str(e.materialization.metadata)}
-    assert planned == {"stored", "frame", "later"}
+    assert planned == {"stored", "later"}
     warehouse.database.sql(
         f"INSERT INTO {warehouse.database.table('users')} VALUES (1, 'Ann', 100)"
     )
@@ -315,6 +326,7 @@ def test_with_model_checks_off_no_declared_key_is_relied_on(warehouse, pair):
             "users -> { group_by: name; aggregate: revenue, n is credit.sum() } -> { where: name = 'Ann'; select: * }",
             "TRUE",
         ),
+        (f"users -> {BY_NAME} + {{ where: orders.id = 1, visits.page = 'a' }}", "TRUE"),
         (f"users -> {BY_NAME}", "name = 'Ann'"),
         (f"staged -> {TWO_PASSES} + {{ where: id = 1 }}", "TRUE"),
         (f"staged -> {TWO_PASSES}", "name = 'Ann'"),
@@ -323,7 +335,16 @@ def test_with_model_checks_off_no_declared_key_is_relied_on(warehouse, pair):
             "TRUE",
         ),
     ],
-    ids=["own", "branch", "later_stage", "reader", "query_source", "its_reader", "earlier_stage"],
+    ids=[
+        "own",
+        "branch",
+        "branches",
+        "later_stage",
+        "reader",
+        "query_source",
+        "its_reader",
+        "earlier_stage",
+    ],
 )
 def test_a_selective_query_reads_few_rows(warehouse, pair, query, outside):
     database, many = warehouse.database, "FROM generate_series(10, 5000) AS i"

@@ -7,74 +7,29 @@ has a trunk and branches in turn.
 
 A branch's row must count once in a group, even if several rows of the trunk have its key. So the
 trunk is grouped by that key first, unless a verified key makes that needless.
+
+If the result has few groups, a branch that would be joined to the trunk's keys anyway is not
+reduced. Its rows are joined apart from the other branches, and go straight into those groups.
 """
 
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from malloy_core.planner.joins import JoinTree, Sources, reads_of
+from malloy_core.planner.joins import Sources, reads_of
 from malloy_core.planner.partials import Partial
-from malloy_core.planner.selects import Select, Steps
+from malloy_core.planner.passes import Pass
+from malloy_core.planner.selects import Select
 from malloy_core.planner.stages import Term, UnplannableError
 
 _ROW_COUNT = Partial("SUM", Term("1"))
-_MAY_FILTER = re.compile(r"\b(where|having|qualify|limit|top|fetch|join)\b", re.IGNORECASE)
+ANY_ROW = Partial("MAX", Term("1"))
+"""For a SELECT that would have no column."""
 
 
-@dataclass(frozen=True)
-class Pass:
-    """What one pass computes, and from which rows."""
-
-    tree: JoinTree
-    steps: Steps
-    filters: tuple[Term, ...]
-    dimensions: tuple[Term, ...]
-    partials: tuple[Partial, ...]
-    joined_first: Sources = frozenset()
-    """Sources that must stay in the trunk."""
-    unreduced: int | None = None
-    """A branch that is joined row by row. No sum may be outside it."""
-    may_use_keys: bool = True
-    """Whether rows that the trunk repeats may be told apart by their primary key."""
-
-    def rows(self) -> Select:
-        """Return rows whose partial results, merged for each group, are the stage's aggregates."""
-        sources = self.tree.with_parents(reads_of([*self.filters, *self.values]))
-        return _Trunk(self, 0, sources).rows()
-
-    @property
-    def values(self) -> list[Term]:
-        return [*self.dimensions, *(each.term for each in self.partials)]
-
-    def can_fail_in(self, sources: Sources) -> bool:
-        """Tell whether an error could come from a row of these that the query does not keep."""
-        keys = (other for each in sources for _, other in self.tree[each].keys)
-        return any(each.can_fail and each.reads & sources for each in [*self.values, *keys])
-
-    def is_narrow(self, index: int) -> bool:
-        """Tell whether a source may have few of its table's rows."""
-        join = self.tree[index]
-        return bool(join.filters or _MAY_FILTER.search(join.source.text))
-
-    def is_branch(self, sources: Sources) -> bool:
-        """Tell whether a join, with those below it, can and should be computed on its own."""
-        head = min(sources)
-        join = self.tree[head]
-        is_repeated = any(each.once and each.source in sources for each in self.partials)
-        if head in self.joined_first or not (join.source.is_many or is_repeated):
-            return False
-        needs = (self.tree[each].needs for each in sources - {head})
-        if not reads_of(join.filters).union(*needs) <= sources:
-            return False
-        terms = [each for each in self.values if each.reads & sources]
-        if reads_of(self.filters) & sources:
-            # It is computed first, and picks the trunk's rows. So nothing else may pick any.
-            if any(map(self.is_narrow, join.above)) or self.can_fail_in(sources):
-                return False
-            terms += (each for each in self.filters if each.reads)
-        # A row of the trunk that matches nothing must still get the value of each.
-        return all(t.reads <= sources and (t.null_without or t.otherwise) for t in terms)
+def rows_of(work: Pass) -> Select:
+    """Return rows whose partial results, merged for each group, are the stage's aggregates."""
+    sources = work.tree.with_parents(reads_of([*work.filters, *work.values]))
+    return _Trunk(work, 0, sources).rows()
 
 
 class _Trunk:
@@ -95,6 +50,7 @@ class _Trunk:
         self._own_keys = {self._steps.key(own) for own, _ in self._link}
         self._parent_keys = {self._steps.key(other) for _, other in self._link}
         self._is_filtered = bool(reads_of(work.filters) & sources)
+        self._comes_first = self._is_filtered and work.picks_alone(sources)
         self._partials = [each for each in work.partials if self._holds(each.term)]
         self._repeats_head = any(self._tree[each].source.is_many for each in members - {head})
         has_repeats = self._tree[head].source.is_many or self._repeats_head
@@ -104,34 +60,41 @@ class _Trunk:
         """Tell whether the trunk itself computes a term. A constant belongs to the first trunk."""
         return bool(term.reads & self._members) if term.reads else self._head == 0
 
-    def _sums(self, *, once: bool) -> bool:
-        """Tell whether it or a branch has a sum that takes each row once, or each joined row."""
+    def _sums(self, *, once: bool) -> list[Partial]:
+        """Return the sums in it or a branch that take each row once, or each joined row."""
         sums = (each for each in self._work.partials if each.function == "SUM")
-        return any(each.once == once and each.source in self._sources for each in sums)
+        return [each for each in sums if each.once == once and each.source in self._sources]
 
     def rows(self, parent: Select | None = None) -> Select:
         """Return its rows, joined to its branches. `parent` has the only keys that are needed."""
         work, steps = self._work, self._steps
-        # One branch may hold all the filters. The trunk is then cut to the keys that it has.
-        first = {each: each.rows() for each in self._branches if each._is_filtered}
-        kept = [self._among(parent, self._link)] if parent else []
-        for branch, found in first.items():
-            kept.append(self._among(found, [(other, own) for own, other in branch._link]))
-        rows = self._own_rows(kept)
-        is_narrow = bool(kept or rows.where) or any(map(work.is_narrow, self._members))
-
-        dimensions = {steps.key(each) for each in work.dimensions if self._holds(each)}
+        rows, waiting, first = self._filtered_rows(parent)
+        is_narrow = bool(parent or rows.where or self._is_filtered)
+        is_narrow = is_narrow or any(map(work.is_narrow, self._members))
+        apart = self._apart(is_narrow)
         is_grouped, identities = rows.is_grouped, self._identities(rows)
-        waiting, needed = list(self._branches), None
+        pieces: list[Select] = []
+        needed, late = None, list[Partial]()
         while waiting:
-            ready = [each for each in waiting if each._fits(identities, dimensions)]
+            dimensions, due = self._dimensions(waiting), [b for b in waiting if b not in apart]
+            ready = [b for b in due or waiting if b._fits(identities, dimensions, strict=not due)]
             if not ready:
                 by = dimensions.union(self._own_keys, *(each._parent_keys for each in waiting))
-                if not any(each._fits([by], dimensions) for each in waiting):
+                if not any(each._fits([by], dimensions) for each in due or waiting):
                     raise UnplannableError("two joins that repeat rows have different keys")
-                rows, is_grouped, identities = steps.grouped(rows, by), True, [by]
+                if not (apart or is_grouped) and self._groups_late():
+                    late = [p for each in waiting for p in each._sums(once=True)]
+                else:
+                    rows, is_grouped = steps.grouped(rows, by), True
+                identities = [by]
                 continue
-            branch = ready[0]
+            waiting.remove(branch := ready[0])
+            if not due:
+                rows = rows if pieces else steps.read(rows)
+                piece = self._joined(rows, branch, branch._own_rows([]), is_grouped, inner=True)
+                own = {p: sql for p, sql in piece.partials.items() if p not in rows.partials}
+                pieces.append(replace(piece, partials=own))
+                continue
             if branch in first:
                 found = first[branch]
             elif work.can_fail_in(branch._sources) or (is_narrow and branch._aggregates):
@@ -140,22 +103,94 @@ class _Trunk:
                 found = branch.rows(needed)
             else:
                 found = branch.rows()
-            rows = self._joined(rows, branch, found, is_grouped)
-            dimensions |= {steps.key(d) for d in work.dimensions if d.reads & branch._sources}
-            waiting.remove(branch)
+            rows = self._joined(rows, branch, found, is_grouped, self._needs(branch._head))
+
+        dimensions = self._dimensions([])
+        if late:
+            rows = steps.grouped(rows, identities[0] | dimensions, alike=late)
+        if pieces:
+            if work.lists_groups or rows.partials.keys() - {_ROW_COUNT}:
+                pieces.append(replace(rows, partials=rows.partials or {ANY_ROW: "1"}))
+            return steps.union([steps.grouped(each, dimensions) for each in pieces])
         if self._head and self._is_reduced:
             return steps.grouped(rows, self._own_keys | dimensions)
         return rows
+
+    def _filtered_rows(
+        self, parent: Select | None
+    ) -> "tuple[Select, list[_Trunk], dict[_Trunk, Select]]":
+        """Return the rows that the filters keep, the branches left to join, and those computed.
+
+        One branch may hold all the filters. It is computed first, and picks the trunk's rows.
+        Otherwise any filter may be the selective one, so the trunk's rows are found first.
+        """
+        first = {each: each.rows() for each in self._branches if each._comes_first}
+        kept = [self._among(parent, self._link)] if parent else []
+        rows, waiting = self._own_rows(kept), list(self._branches)
+        for branch, found in first.items():
+            fits = branch._fits(self._identities(rows), self._dimensions(waiting))
+            if fits and not rows.is_grouped:
+                rows = self._joined(rows, branch, found, is_grouped=False, inner=True)
+                waiting.remove(branch)
+            else:
+                kept.append(self._among(found, [(other, own) for own, other in branch._link]))
+                rows = self._own_rows(kept)
+        return rows, waiting, first
+
+    def _dimensions(self, waiting: "list[_Trunk]") -> set[str]:
+        """Return the dimensions that its rows have, while some branches are still to be joined."""
+        joined = self._sources.difference(*(each._sources for each in waiting))
+        held = (d for d in self._work.dimensions if self._holds(d) or d.reads & joined)
+        return set(map(self._steps.key, held))
+
+    @property
+    def _has_one_link(self) -> bool:
+        return len({frozenset(each._parent_keys) for each in self._branches}) == 1
+
+    def _groups_late(self) -> bool:
+        are_many = all(self._tree[b._head].source.is_many and b._is_reduced for b in self._branches)
+        return self._work.groups_late and self._has_one_link and are_many and not self._repeats_head
+
+    def _apart(self, is_narrow: bool) -> "list[_Trunk]":
+        """Return the branches that are joined row by row, each in a SELECT of its own."""
+        work = self._work
+        gains = work.joins_apart and (is_narrow or not work.dimensions)
+        if self._head or not (gains and self._has_one_link):
+            return []
+        return [
+            each
+            for each in self._branches
+            if each._is_reduced
+            and each._only_aggregates
+            and not (each._branches or work.can_fail_in(each._sources))
+            and not each._own_rows([]).is_grouped
+        ]
+
+    @property
+    def _only_aggregates(self) -> bool:
+        return not reads_of([*self._work.dimensions, *self._work.filters]) & self._sources
+
+    def _needs(self, index: int) -> bool:
+        """Tell whether its rows are of no use without a source's. An inner join is much faster."""
+        work, tree = self._work, self._tree
+        if not (self._only_aggregates if self._head else not work.lists_groups):
+            return False
+        terms = (p.term for p in work.partials if not self._head or p.term.reads & self._sources)
+        can_fail = any(each.term.can_fail for each in tree[index].source.conditions)
+        return not can_fail and all(index in tree.with_parents(t.null_without) for t in terms)
 
     @property
     def _aggregates(self) -> bool:
         counts = any(each.function == "DISTINCT" for each in self._partials)
         return self._is_reduced or counts or bool(self._branches)
 
-    def _fits(self, identities: list[set[str]], dimensions: set[str]) -> bool:
-        """Tell whether, as a branch, it can join rows that one of these key sets tells apart."""
+    def _fits(self, identities: list[set[str]], dimensions: set[str], strict: bool = False) -> bool:
+        """Tell whether, as a branch, it can join rows that one of these key sets tells apart.
+
+        If `strict`, its rows may not be repeated even where that would change no result.
+        """
         allowed = self._parent_keys | dimensions
-        return not self._sums(once=True) or any(each <= allowed for each in identities)
+        return not (strict or self._sums(once=True)) or any(each <= allowed for each in identities)
 
     def _identities(self, rows: Select) -> list[set[str]]:
         """Return the sets of keys in which no two of the trunk's rows agree."""
@@ -186,11 +221,14 @@ class _Trunk:
         ]
         sources = {each.source or 0 for each in repeated}
         terms += map(self._key_of, sorted(sources))
+        inner = frozenset(filter(self._needs, self._members - {self._head}))
+        tested = (each for each in self._branches if each._is_filtered and not each._comes_first)
+        matches = [work.has_match(each._sources) for each in tested]
         rows = Select(
             {steps.key(each): each.sql for each in terms},
             values,
-            "\n".join([tree.from_clause(self._members), *kept]),
-            (*(each.sql for each in conditions), *self._useful_rows()),
+            "\n".join([tree.from_clause(self._members, inner), *kept]),
+            (*(each.sql for each in conditions), *matches, *self._useful_rows()),
         )
         distinct = [each for each in values if each.function == "DISTINCT"]
         if not (repeated or distinct):
@@ -236,7 +274,9 @@ class _Trunk:
         # DuckDB takes twice as long over IN or EXISTS.
         return f"JOIN ({keys}) AS _kept ON {' AND '.join(on)}"
 
-    def _joined(self, rows: Select, branch: "_Trunk", found: Select, is_grouped: bool) -> Select:
+    def _joined(
+        self, rows: Select, branch: "_Trunk", found: Select, is_grouped: bool, inner: bool
+    ) -> Select:
         steps, alias = self._steps, self._tree[branch._head].source.alias
         rows = steps.read(rows) if rows.is_grouped else rows
         on = " AND ".join(
@@ -257,5 +297,6 @@ class _Trunk:
             if is_grouped and each.function == "SUM" and not each.once:
                 # Malloy takes this sum once for each joined row, and so for each row of the trunk.
                 partials[each] += f" * {rows.partials[_ROW_COUNT]}"
-        tables = f"{rows.tables}\nLEFT JOIN {steps.add(found)} AS {alias} ON {on}"
+        kind = "JOIN" if inner else "LEFT JOIN"
+        tables = f"{rows.tables}\n{kind} {steps.add(found)} AS {alias} ON {on}"
         return Select(rows.keys | keys, rows.partials | partials, tables, rows.where)

@@ -93,10 +93,9 @@ class JoinTree:
                 return frozenset(known)
             known |= found
 
-    @property
-    def multiplies(self) -> bool:
-        """Whether two `join_many`s stand side by side, so that each repeats the other's rows."""
-        many = [each for each, join in enumerate(self.joins) if join.source.is_many]
+    def multiplies(self, sources: Sources) -> bool:
+        """Tell whether two `join_many`s stand side by side, so that their rows multiply."""
+        many = [each for each in sorted(sources) if self[each].source.is_many]
         return any(each not in self[many[-1]].above for each in many[:-1])
 
     def select_keys(self) -> str:
@@ -106,14 +105,15 @@ class JoinTree:
         tables = self.from_clause(frozenset(range(len(self.joins))))
         return columns and f"SELECT {columns}\n{tables}\nLIMIT 0\n"
 
-    def from_clause(self, sources: Sources) -> str:
-        """Return SQL that joins some sources to the first of them."""
+    def from_clause(self, sources: Sources, inner: Sources = frozenset()) -> str:
+        """Return SQL that joins some sources to the first of them. `inner` ones must match."""
         head, *others = sorted(sources)
         lines = [f"FROM {relation(head)} AS {self[head].source.alias}"]
         for each in others:
             source = self[each].source
             on = " AND ".join(condition.term.sql for condition in source.conditions)
-            lines.append(f"LEFT JOIN {relation(each)} AS {source.alias} ON {on}")
+            kind = "JOIN" if each in inner else "LEFT JOIN"
+            lines.append(f"{kind} {relation(each)} AS {source.alias} ON {on}")
         return "\n".join(lines)
 
 

@@ -6,23 +6,34 @@ from dataclasses import replace
 
 import msgspec
 
-from malloy_core.planner.branches import Pass
+from malloy_core.planner.branches import ANY_ROW, rows_of
 from malloy_core.planner.hazards import require_safe
 from malloy_core.planner.joins import JoinTree, reads_of
 from malloy_core.planner.partials import Partial, merge, split
+from malloy_core.planner.passes import Pass
 from malloy_core.planner.selects import Select, Steps
 from malloy_core.planner.stages import Aggregate, Merge, Plan, Stage, Term, UnplannableError
 
 _GRAIN = "_grain"
 
 
-def plan_stage(stage: Stage) -> Plan:
-    """Return a plan that gives the rows of Malloy's SQL faster, or raise `UnplannableError`."""
-    return _Planner(stage).plan()
+def plan_stage(stage: Stage, *, sparing: bool = False) -> Plan:
+    """Return a plan that gives the rows of Malloy's SQL faster, or raise `UnplannableError`.
+
+    A `sparing` plan reads no source again just to gain a little.
+    """
+    if not sparing:
+        with suppress(UnplannableError):
+            return _Planner(stage).plan()
+    with suppress(UnplannableError):
+        return _Planner(stage, sparing=True).plan()
+    return _Planner(stage, sparing=sparing, tests_branches=True).plan()
 
 
 class _Planner:
-    def __init__(self, stage: Stage) -> None:
+    def __init__(
+        self, stage: Stage, *, sparing: bool = False, tests_branches: bool = False
+    ) -> None:
         self._stage, self._tree = stage, JoinTree(stage.sources)
         self._all = frozenset(range(len(stage.sources)))
         self._dimensions = [each for each in stage.dimensions if each.value.reads]
@@ -31,9 +42,14 @@ class _Planner:
         inner = (at for at, source in enumerate(stage.sources) if source.is_inner)
         self._filters = (*stage.filters, *map(self._tree.has_row, inner))
         # A count of distinct keys costs Malloy less than a second pass would cost us.
-        self._is_costly = self._tree.multiplies or any(
+        self._is_costly = self._tree.multiplies(self._all) or any(
             each.once and each.function != "count" for each in stage.aggregates
         )
+        filtered = self._tree.with_parents(reads_of(self._filters))
+        self._tests_branches = self._is_costly and (
+            tests_branches or self._tree.multiplies(filtered)
+        )
+        self._sparing = sparing
 
     def plan(self) -> Plan:
         stage, steps = self._stage, self._steps
@@ -54,8 +70,9 @@ class _Planner:
             # Malloy copies each row into every group set. It is kept only in those of its grain.
             rows = steps.union([self._marked(at, each) for at, each in enumerate(grains)])
             listed = (", ".join(map(str, sorted(each))) for each in grains)
-            tests = (f"base.{_GRAIN} = {at} AND group_set IN ({n})" for at, n in enumerate(listed))
-            condition = f"({' OR '.join(tests)})"
+            # From an OR, Postgres would expect one group set, and compute the rows again for each.
+            cases = (f"WHEN {at} THEN group_set IN ({n})" for at, n in enumerate(listed))
+            condition = f"(CASE base.{_GRAIN} {' '.join(cases)} END)"
 
         name = steps.add(rows)
         return Plan(
@@ -140,15 +157,24 @@ class _Planner:
         aggregates = (each for each in stage.aggregates if each.group_set in sets)
         partials = tuple(dict.fromkeys(p for a in aggregates for p in split(a, stage.dialect)))
         if not (partials or dimensions):
-            partials = (Partial("MAX", Term("1")),)  # A SELECT needs a column.
-        work = Pass(self._tree, steps, self._filters, tuple(dimensions), partials)
+            partials = (ANY_ROW,)
+        # Postgres has no statistics for a grouping, or for a step that is read twice. It would
+        # expect far too many rows from a join of two, and hash the larger side of a join to one.
+        is_postgres = stage.dialect == "postgres"
+        are_few = all(each == "few" for each in dimensions.values())
+        work = Pass(
+            *(self._tree, steps, self._filters, tuple(dimensions), partials),
+            joins_apart=are_few and not (self._sparing or is_postgres),
+            groups_late=is_postgres,
+            tests_branches=self._tests_branches,
+        )
         if self._is_narrowed:
             # A database moves a filter on the groups through joins, but into no other branch.
             work = replace(work, joined_first=self._all)
         if self._is_costly:
             passes = self._passes(work)
         else:
-            passes = [replace(work, may_use_keys=False).rows()]
+            passes = [rows_of(replace(work, may_use_keys=False))]
         by = {steps.key(each) for each in dimensions}
         counts = any(each.function == "DISTINCT" for each in partials)
         if len(passes) == 1 and not (reduced or counts):
@@ -157,26 +183,30 @@ class _Planner:
 
     def _passes(self, work: Pass) -> list[Select]:
         """Return one pass for the aggregates of each source, and share passes where that works."""
-        alike: dict[object, tuple[Partial, ...]] = {}
+        alike: dict[tuple[int, bool], tuple[Partial, ...]] = {}
         for each in work.partials:
             source = max(each.value.reads, default=0) if each.source is None else each.source
             kind = source, each.function == "DISTINCT"
             alike[kind] = (*alike.get(kind, ()), each)
-        found: list[tuple[tuple[Partial, ...], Select]] = []
-        for partials in list(alike.values()) or [()]:
-            for at, (others, _) in enumerate([] if self._is_narrowed else found):
+        found: list[tuple[Pass, Select]] = []
+        # The first pass lists the groups. That costs least if it has the fewest joins.
+        for kind in sorted(alike, key=lambda kind: (kind[1], len(self._tree[kind[0]].above))):
+            partials = alike[kind]
+            for at, (other, _) in enumerate([] if self._is_narrowed else found):
                 with suppress(UnplannableError):
-                    found[at] = others + partials, replace(work, partials=others + partials).rows()
+                    both = replace(other, partials=other.partials + partials)
+                    found[at] = both, rows_of(both)
                     break
             else:
-                found.append((partials, self._alone(replace(work, partials=partials))))
-        return [rows for _, rows in found]
+                own = replace(work, partials=partials, lists_groups=not found)
+                found.append((own, self._alone(own)))
+        return [rows for _, rows in found] or [self._alone(work)]
 
     def _alone(self, work: Pass) -> Select:
         """Return a pass for one source's aggregates. It joins no more beforehand than it must."""
         if not self._is_narrowed:
             with suppress(UnplannableError):
-                return work.rows()
+                return rows_of(work)
         source = max((each.source or 0 for each in work.partials), default=0)
         below = self._tree.subtree(source, self._all)
         is_picked = reads_of([*work.dimensions, *work.filters]) & below or work.can_fail_in(below)
@@ -184,5 +214,5 @@ class _Planner:
             # The sources above it give their distinct keys and groups, and its rows join those.
             joined = work.joined_first - {source} | self._tree[source].above
             with suppress(UnplannableError):
-                return replace(work, joined_first=joined, unreduced=source).rows()
-        return replace(work, joined_first=self._all).rows()
+                return rows_of(replace(work, joined_first=joined, unreduced=source))
+        return rows_of(replace(work, joined_first=self._all))

@@ -70,16 +70,33 @@ def planned_sql(sql: str, bridge: Bridge, planning: Planning) -> tuple[Planned, 
         for name, stage in msgspec.convert(reply["stages"], dict[str, Stage]).items()
         if planning.trusts_keys or not _relies_on_keys(stage)
     }
-    plans: dict[str, Plan] = {}
+    chosen = [_plans(stages, sparing=False)]
+    # A source may turn out to be a view that must not be read twice.
+    if _rereads(chosen[0]) and _rereads(sparing := _plans(stages, sparing=True)) < _rereads(
+        chosen[0]
+    ):
+        chosen.append(sparing)
+    return tuple(
+        replace(
+            msgspec.convert(bridge("planned", plans), Planned),
+            relies_on_keys=any(_relies_on_keys(stages[name]) for name in plans),
+        )
+        for plans in filter(None, chosen)
+    )
+
+
+def _plans(stages: dict[str, Stage], *, sparing: bool) -> dict[str, Plan]:
+    plans = {}
     for name, stage in stages.items():
         try:
-            plans[name] = plan_stage(stage)
+            plans[name] = plan_stage(stage, sparing=sparing)
         except UnplannableError as reason:
             _log.debug("A stage keeps Malloy's SQL: %s.", reason)
-    if not plans:
-        return ()
-    planned = msgspec.convert(bridge("planned", plans), Planned)
-    return (replace(planned, relies_on_keys=any(_relies_on_keys(stages[name]) for name in plans)),)
+    return plans
+
+
+def _rereads(plans: dict[str, Plan]) -> set[tuple[str, int]]:
+    return {(name, source) for name, plan in plans.items() for source in plan.rereads}
 
 
 def _relies_on_keys(stage: Stage) -> bool:

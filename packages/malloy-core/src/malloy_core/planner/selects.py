@@ -48,13 +48,22 @@ class Steps:
         """Return a SELECT of the same columns, from a step that computes them."""
         return self._reading(self.add(select), select.keys, select.partials)
 
-    def grouped(self, select: Select, by: Collection[str]) -> Select:
-        """Return the SELECT with one row for each value of some of its keys."""
+    def grouped(
+        self, select: Select, by: Collection[str], alike: Collection[Partial] = ()
+    ) -> Select:
+        """Return the SELECT with one row for each value of some of its keys.
+
+        The partial results in `alike` have one value for all the rows of a group.
+        """
         if select.is_grouped and select.keys.keys() == set(by):
             return select
         rows = self.read(select) if select.is_grouped else select
         keys = {name: sql for name, sql in rows.keys.items() if name in by}
-        partials = {each: f"{each.merged_by}({sql})" for each, sql in rows.partials.items()}
+        partials = {
+            each: f"{'MAX' if each in alike else each.merged_by}({sql})"
+            for each, sql in rows.partials.items()
+        }
+        partials |= {each: "COUNT(*)" for each, sql in partials.items() if sql == "SUM(1)"}
         return replace(rows, keys=keys, partials=partials, is_grouped=True)
 
     def union(self, selects: Sequence[Select]) -> Select:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from dagster_malloy_warehouses.duckdb.adapter import DuckDBAdapter
 from tests_integration.contract.conftest import Warehouse
 
 SHOP = """
@@ -280,6 +281,41 @@ def test_outside_a_build_a_plan_is_sent_only_while_its_keys_hold(warehouse, pair
     warehouse.database.sql(f"INSERT INTO {table} SELECT * FROM {table} WHERE id = 1")
     # The last query keeps no row of the repeated key.
     assert [each.compile().is_planned for each in found] == [False, False, False, True]
+
+
+@pytest.mark.databases("duckdb")
+def test_checks_and_dataframes_are_planned(warehouse, monkeypatch):
+    sent = []
+
+    def spy(send):
+        return lambda adapter, sql, *more: sent.append(str(sql)) or send(adapter, sql, *more)
+
+    for name in ("execute", "fetch"):
+        monkeypatch.setattr(DuckDBAdapter, name, spy(getattr(DuckDBAdapter, name)))
+    query = "users extend { join_many: o is orders on o.user_id = id } -> { aggregate: c is credit.sum(), o.revenue }"
+    assert warehouse.fetch(f"query: q is {query}").rows() == [(157, 35)]
+    assert "_part0" in sent[-1]
+    sent.clear()
+    [check] = warehouse.build(f"""
+        query: names is users -> {{ select: name }}
+        #(dagster) check=names
+        query: is_funded is {query} -> {{ where: c != 157; select: * }}
+    """).get_asset_check_evaluations()
+    assert check.passed
+    assert any("_part0" in sql and "DESCRIBE" not in sql for sql in sent)
+
+
+@pytest.mark.databases("duckdb")
+def test_a_source_that_must_be_read_once_gets_a_plan_that_does_so(warehouse, pair):
+    table = warehouse.database.table
+    joined = f"SELECT DISTINCT u.id FROM {table('users')} AS u JOIN {table('orders')} AS o ON o.user_id = u.id"
+    warehouse.database.sql(f"CREATE VIEW {table('buyers')} AS {joined}")
+    joins = "join_many: orders on orders.user_id = id; join_many: visits on visits.user_id = id"
+    found = pair(
+        f"db.table('SCHEMA.buyers') extend {{ {joins} }} -> {{ aggregate: orders.revenue, p is visits.price.sum() }}"
+    )
+    assert found.is_planned
+    assert values(found) == [(35, 3.75)]
 
 
 @pytest.mark.databases("duckdb", "postgres", "trino", "redshift")

@@ -105,10 +105,13 @@ def _has_null_key(adapter: Adapter, claim: Claim) -> bool:
 def _kept_repeats(adapter: Adapter, claim: Claim) -> str:
     """Return a SELECT with a row for each repeated or null key that the query keeps."""
     keys = [adapter.quote(f"_own{index}") for index in range(claim.key_count)]
-    kept = select_from(claim.kept.sql, f"DISTINCT {', '.join(keys)}")
-    on = " AND ".join(f"_kept.{key} = _all.{key}" for key in keys)
+    rows, grouped = f"{subquery(claim.own.sql)} AS _all", "_all"
+    if claim.join or " JOIN " in claim.kept.sql:  # Other sources have a say in what is kept.
+        kept = subquery(select_from(claim.kept.sql, f"DISTINCT {', '.join(keys)}"))
+        on = " AND ".join(f"_kept.{key} = _all.{key}" for key in keys)
+        rows, grouped = f"{kept} AS _kept\n{'LEFT ' * claim.nullable}JOIN {rows} ON {on}", "_kept"
     return (
-        f"SELECT COUNT(*) AS row_count FROM {subquery(kept)} AS _kept\n"
-        f"{'LEFT ' * claim.nullable}JOIN {subquery(claim.own.sql)} AS _all ON {on}\n"
-        f"GROUP BY {', '.join(f'_kept.{key}' for key in keys)} HAVING COUNT(_all.{keys[0]}) <> 1"
+        f"SELECT COUNT(*) AS row_count FROM {rows}\n"
+        f"GROUP BY {', '.join(f'{grouped}.{key}' for key in keys)} "
+        f"HAVING COUNT(_all.{keys[0]}) <> 1"
     )

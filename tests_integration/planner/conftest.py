@@ -30,12 +30,12 @@ def comparable(value):
 class Pair:
     """One query, as it is planned and as Malloy writes it."""
 
-    def __init__(self, runner, nodes, name, log, verify):
-        self._log, self._verify = log, verify
+    def __init__(self, runner, nodes, name, log, ad_hoc):
+        self._log, self._ad_hoc = log, ad_hoc
         self._runner, self._nodes = runner, (nodes[name], nodes[f"{name}_own"])
 
     def compile(self):
-        self.planned, self.own = (self._runner.query(n, verify=self._verify) for n in self._nodes)
+        self.planned, self.own = (self._runner.query(n, ad_hoc=self._ad_hoc) for n in self._nodes)
         # The compiler falls back on Malloy's SQL if a plan is broken, which would hide the fault.
         assert not [each for each in self._log.messages if "keeps Malloy's SQL" in each]
         self.sql = self.planned.query.sql

@@ -59,7 +59,6 @@ class Context:
         givens: Givens | None = None,
         *,
         ad_hoc: bool = False,
-        verify: bool = False,
     ) -> BoundQuery:
         """Compile a definition to read the stored tables, or these rows in place of some."""
         resolver = self.resolver
@@ -67,9 +66,7 @@ class Context:
             _refuse_stored_upstream(resolver, node)
         # What is known of a published table says nothing of the rows that stand in for it.
         stored, evidence = StoredTables(resolver, instead or {}), None if instead else self.evidence
-        query = self.runner.query(
-            node, stored, givens, ad_hoc=ad_hoc, verify=verify, evidence=evidence
-        )
+        query = self.runner.query(node, stored, givens, ad_hoc=ad_hoc, evidence=evidence)
         if resolver.environment:
             resolver.require_redirected(resolver.inputs.of(node, query.query))
         return query

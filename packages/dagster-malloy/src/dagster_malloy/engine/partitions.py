@@ -73,7 +73,7 @@ def partition_query(
     not, for a daily top ten or a snapshot, so each partition is computed with its own.
     """
     if not partitions:
-        return context.query(model.node, verify=not model.target), None
+        return context.query(model.node, ad_hoc=not model.target), None
     groups = sharing_givens(model, partitions)
     compiled = [
         context.query(model.node, givens=partition_givens(context.runner.givens, group))

@@ -105,7 +105,7 @@ def source_result(context: Context, model: Model) -> ModelResult:
 def _compute(context: Context, model: Model) -> ModelResult:
     if model.role == "notebook":
         text = context.runner.compiler.text(model.node.file)
-        run = partial(context.query, verify=True)
+        run = partial(context.query, ad_hoc=True)
         return ModelResult(model, report=notebook_report(model.node, text, run))
     if model.role == "source":
         return source_result(context, model)

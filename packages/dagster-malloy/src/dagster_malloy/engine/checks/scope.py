@@ -44,7 +44,7 @@ class Scope:
 
     def whole(self, node: Node) -> BoundQuery:
         """Compile a query to read whole tables."""
-        return self.context.query(node, self.table, verify=not self.is_dry)
+        return self.context.query(node, self.table, ad_hoc=not self.is_dry)
 
     def each_partition(self, node: Node) -> Iterator[BoundQuery]:
         """Yield a query for each partition alone, as in a run of that one."""
@@ -87,7 +87,7 @@ class Scope:
         assert model is not None
         givens = partition_givens(context.runner.givens, partitions)
         rows = {**self.table, model.key: self._rows_of(model, partitions)}
-        return context.query(node, rows, givens, verify=not self.is_dry)
+        return context.query(node, rows, givens, ad_hoc=not self.is_dry)
 
     def _rows_of(self, model: Model, partitions: Partitions) -> str:
         context = self.context

@@ -80,13 +80,12 @@ class QueryRunner:
         givens: Givens | None = None,
         *,
         ad_hoc: bool = False,
-        verify: bool = False,
         evidence: Evidence | None = None,
     ) -> BoundQuery:
         """Compile a definition, with the run's givens unless others are passed.
 
-        `verify` says that it is about to run outside a table's build, as does `ad_hoc`. The keys
-        that its plan relies on are then confirmed here, which may read rows.
+        `ad_hoc` says that it is about to run outside a table's build. The keys that its plan relies
+        on are then confirmed here, which may read rows.
         """
         if self.uses_cli(node):
             return self._cli.query(node, stored, givens or self.givens)
@@ -95,10 +94,8 @@ class QueryRunner:
             adapter = self.connections.adapter(own.connection)
             return (evidence or Evidence()).confirms(adapter, claims, own.sql)
 
-        asked = confirm if verify or ad_hoc else None
-        query = self.compiler.compile(
-            node, stored, givens or self.givens, ad_hoc=ad_hoc, confirm=asked
-        )
+        givens = givens or self.givens
+        query = self.compiler.compile(node, stored, givens, confirm=confirm if ad_hoc else None)
         return BoundQuery(self.connections.adapter(query.connection), query, query.sql)
 
     def fields(

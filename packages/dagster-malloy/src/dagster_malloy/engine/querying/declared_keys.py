@@ -66,7 +66,8 @@ class Evidence:
             unique, not_null = unique or proof.unique, not_null or proof.not_null
             if unique and not_null:
                 break
-        return [_has_repeated_keys] * (not unique) + [_has_null_key] * (not not_null)
+        proved = {_has_repeated_keys: unique, _has_null_key: not_null}
+        return [scan for scan, is_proved in proved.items() if not is_proved]
 
     def _proofs(self, adapter: Adapter, claim: Claim) -> Iterator[Proof]:
         """Yield the proofs that cost least first."""

@@ -4,6 +4,7 @@ import { keyUsed } from "../claims/claims.ts";
 import { Term } from "../claims/terms.ts";
 import { addsRows, statedKey } from "../corrections/row-keys.ts";
 import { Absence } from "../corrections/unmatched-rows.ts";
+import { childrenOf } from "../expressions.ts";
 import { type ir, type JoinInstance, type QueryQuery, text } from "../internals.ts";
 import {
   expressionTypeOf,
@@ -140,15 +141,27 @@ class Description {
   }
 }
 
+/** Whether a term is a column that a `join_one` of its source reads. Many rows share its value. */
+function isForeignKey({ e, field, parts }: Term): boolean {
+  if (parts.length) return /^(field|\(\))$/.test(e.node) && isForeignKey(parts[0]);
+  if (!field || statedKey(field.parent) === field) return false;
+  const names = (each: ir.Expr): boolean =>
+    each.node === "field"
+      ? each.path.join(".") === field.getIdentifier()
+      : childrenOf(each).some(names);
+  const joins = field.parent.structDef.fields as ir.JoinFieldDef[];
+  return joins.some(({ join, onExpression: on }) => join === "one" && on && names(on));
+}
+
 /** A guess at how many values a dimension has. A nest's filter has no name. */
-function valuesOf(level: Level, name: string | undefined) {
+function valuesOf(term: Term, name: string | undefined) {
   if (name === undefined) return "few";
-  const { f } = level.getField(name), { type, timeframe } = f.fieldDef as ir.TimestampFieldDef;
+  const { f } = term.level.getField(name);
+  const { type, timeframe } = f.fieldDef as ir.TimestampFieldDef;
   const isKey = !f.parent.parent && statedKey(f.parent)?.getIdentifier() === name;
   if (isKey || (/timestamp/.test(type) && !timeframe)) return "unique";
-  return /string|boolean/.test(type) || /week|month|quarter|year/.test(timeframe ?? "")
-    ? "few"
-    : "many";
+  if (/string|boolean/.test(type) || /week|month|quarter|year/.test(timeframe ?? "")) return "few";
+  return isForeignKey(term) ? "repeated" : "many";
 }
 
 const isFilteredNest = (level: Level): boolean =>
@@ -197,7 +210,7 @@ export function describe(stage: QueryQuery, place: Place) {
           throw new Indescribable();
         }
         const sets = () => groupSetsOf(term.level, name, stage.maxGroupSet + 1);
-        const values = valuesOf(term.level, name);
+        const values = valuesOf(term, name);
         dimensions.push(() => ({ value, values, group_sets: sets() }));
       },
       aggregate(found) {

@@ -141,11 +141,18 @@ class _Planner:
                     break
             else:
                 grains.append([number])
-        if not self._is_costly:
-            values = list(self._grouped_by(grains[0]).values())
-            if len(grains) > 1 or "unique" in values or values.count("many") > 1:
-                raise UnplannableError("Malloy's one pass over the rows may be as fast")
+        if not (self._is_costly or self._shrinks_rows(grains)):
+            raise UnplannableError("Malloy's one pass over the rows may be as fast")
         return grains
+
+    def _shrinks_rows(self, grains: list[list[int]]) -> bool:
+        """Tell whether grouping the rows beforehand is likely to save more than it costs."""
+        if len(grains) == 1:
+            allowed = [[], ["repeated"], ["many"]]
+        else:  # Each grain would filter and join the rows again.
+            allowed = [] if self._filters or self._all - {0} else [[], ["repeated"]]
+        guesses = (self._grouped_by(each).values() for each in grains)
+        return all([v for v in values if v != "few"] in allowed for values in guesses)
 
     def _marked(self, number: int, grain: list[int]) -> Select:
         rows = self._steps.read(self._rows(grain, reduced=True))

@@ -54,8 +54,11 @@ class Dimension(Struct, frozen=True):
 
     value: Term
     group_sets: frozenset[int]
-    values: Literal["few", "many", "unique"]
-    """A guess from its type at how many values it has. Only a plan's speed depends on it."""
+    values: Literal["few", "repeated", "many", "unique"]
+    """A guess from its type at how many values it has. Only a plan's speed depends on it.
+
+    Those of a foreign key are `repeated`: many, but far fewer than the rows.
+    """
 
 
 class Number(Struct, frozen=True):

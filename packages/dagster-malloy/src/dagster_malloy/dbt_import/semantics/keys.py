@@ -1,0 +1,103 @@
+"""What dbt's tests and constraints assert of a table: its keys, and the rows that it refers to."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from dagster_malloy.dbt_import.manifest import Node
+from dagster_malloy.dbt_import.project import DbtProject, Note, Topic
+
+_KEY_TESTS = {(None, "unique"), ("dbt_utils", "unique_combination_of_columns")}
+_REFERENCE_TESTS = {(None, "relationships"), ("dbt_utils", "relationships_where")}
+
+
+@dataclass(frozen=True)
+class Reference:
+    columns: tuple[str, ...]
+    parent: str
+    """Its `unique_id`."""
+    parent_columns: tuple[str, ...]
+
+
+@dataclass
+class Asserted:
+    """The facts about one table. Columns are spelt as in dbt's YAML."""
+
+    keys: list[tuple[str, ...]] = field(default_factory=list)
+    """A declared primary key comes first."""
+    not_null: set[str] = field(default_factory=set)
+    references: list[Reference] = field(default_factory=list)
+
+
+def _is_strict(test: Node) -> bool:
+    """Tell whether a test fails for any one row of the table that breaks it."""
+    config = test.config
+    return (
+        not config.where
+        and (config.severity or "error").lower() == "error"
+        and (config.error_if or "!=0").replace(" ", "") in ("!=0", "<>0", ">0", ">=1")
+        and (config.fail_calc or "count(*)") == "count(*)"
+        and config.limit != 0
+    )
+
+
+def asserted_by(project: DbtProject) -> tuple[dict[str, Asserted], list[Note]]:
+    """Return the facts by table, and the tests that are too weak to give a key or a join."""
+    facts: dict[str, Asserted] = defaultdict(Asserted)
+    notes = []
+    relations = {table.node.relation_name: id for id, table in project.tables.items()}
+    for id, table in project.tables.items():
+        _read_constraints(table.node, facts[id], relations)
+    for test in project.manifest.of_type("test"):
+        if not (test.test_metadata and test.depends_on.nodes):
+            continue
+        subject = test.attached_node or _tested_source(test)
+        metadata, arguments = test.test_metadata, test.test_metadata.kwargs
+        kind = (None if metadata.namespace == "dbt" else metadata.namespace, metadata.name)
+        column = str(arguments.get("column_name") or test.column_name or "")
+        is_partial = any(
+            arguments.get(key, "1=1") != "1=1" for key in ("from_condition", "to_condition")
+        )
+        if subject not in project.tables:
+            continue
+        if is_partial or not _is_strict(test):
+            if kind in _KEY_TESTS | _REFERENCE_TESTS and test.attached_node:
+                why = (
+                    "The test lets some rows through, by its `where`, severity or threshold, so "
+                    "Malloy is told of no key or join."
+                )
+                notes.append(Note(Topic.METRICS, test.name, why))
+        elif kind == (None, "not_null"):
+            facts[subject].not_null.add(column)
+        elif kind in _KEY_TESTS:
+            columns = arguments.get("combination_of_columns")
+            facts[subject].keys.append(
+                tuple(map(str, columns)) if isinstance(columns, list) else (column,)
+            )
+        elif kind in _REFERENCE_TESTS:
+            parent = next((id for id in test.depends_on.nodes if id != subject), subject)
+            reference = Reference((column,), parent, (str(arguments.get("field")),))
+            facts[subject].references.append(reference)
+    return facts, notes
+
+
+def _tested_source(test: Node) -> str:
+    """A source's test is attached to no node, but its argument `model` names the source."""
+    model = str(test.test_metadata.kwargs.get("model")) if test.test_metadata else ""
+    for id in test.depends_on.nodes:
+        if id.startswith("source.") and "'{}', '{}'".format(*id.split(".", 3)[2:]) in model:
+            return id
+    return ""
+
+
+def _read_constraints(node: Node, facts: Asserted, relations: dict[str | None, str]) -> None:
+    declared = [(tuple(each.columns or ()), each) for each in node.constraints]
+    declared += [((c.name,), each) for c in node.columns.values() for each in c.constraints]
+    for columns, constraint in declared:
+        if constraint.type in ("primary_key", "not_null"):
+            facts.not_null.update(columns)
+        if constraint.type in ("primary_key", "unique") and columns:
+            facts.keys.insert(0 if constraint.type == "primary_key" else len(facts.keys), columns)
+        if constraint.type == "foreign_key":
+            # Compiling a model turns the `ref` in `to` into the table's name.
+            parent = relations.get(constraint.to or "", "")
+            facts.references.append(Reference(columns, parent, tuple(constraint.to_columns or ())))

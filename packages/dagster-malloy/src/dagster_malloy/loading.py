@@ -42,7 +42,8 @@ def load_malloy_assets(path: str | Path | None = None, **options: Any) -> Assets
     Its `database` is used if there is no `db_resource_key`.
 
     Args:
-        path: A folder, searched recursively for `.malloy` and `.malloynb` files, or one file.
+        path: A folder, searched recursively for `.malloy`, `.malloynb` and tagged `.sql` files,
+            or one file.
             By default the project's `models`.
         project: A `MalloyProject`, in place of `path`.
         manifest_path: A manifest to read, and to rewrite when the models change.

@@ -18,7 +18,7 @@ from malloy_core.errors import MalloyError, MissingTableError
 from malloy_core.project.table_names import parse_table_name
 from malloy_core.v8 import current_isolate
 
-_ENDINGS = (".malloy", ".malloynb", "malloy-config.json", "malloy-config-local.json")
+_ENDINGS = (".malloy", ".malloynb", ".sql", "malloy-config.json", "malloy-config-local.json")
 _QUIET_MILLISECONDS = 25
 """How long no file may change before a save counts as complete."""
 

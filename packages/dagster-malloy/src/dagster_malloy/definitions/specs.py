@@ -176,7 +176,7 @@ class TranslatedNaming(Naming):
         if model.role == "dataframe" and (columns := model.tags.partition_by):
             # Dagster's database IO managers replace a partition by this.
             metadata["partition_expr"] = columns.get("", columns)
-        if item.unread_sql:
+        if item.unread_sql and not (item.sql and item.sql.unparsed is not None):
             metadata["malloy/lineage_warning"] = (
                 f"The tables read by the SQL at line {', '.join(map(str, item.unread_sql))} could "
                 'not be found out. Name them with #(dagster) deps=["…"].'
@@ -185,7 +185,8 @@ class TranslatedNaming(Naming):
 
 
 def _code(node: Node) -> MetadataValue[Any]:
-    return MetadataValue.md(code_block(node.definition.code, "malloy"))
+    item = node.definition
+    return MetadataValue.md(code_block(item.code, "sql" if item.sql else "malloy"))
 
 
 def _table_beneath(node: Node) -> str | None:

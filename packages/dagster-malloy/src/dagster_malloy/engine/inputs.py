@@ -177,11 +177,12 @@ class InputFinder:
         unparsed = (each.definition for each in node.closure() if each.definition.unread_sql)
         deps = {tuple(dep.split("/")) for each in unparsed for dep in each.options.deps}
         text = query.sql.casefold()
+        stated = {node, *(n for e in node.closure() if e.definition.sql for n in e.links.values())}
         for key, (model, load) in self._builders.items():
             assert model.target is not None
             is_spelled = model.target.name.casefold() in text and is_named_in(text, model.target)
             is_here = not self._is_elsewhere(query.connection, model, load)
-            if is_here and (key in deps or (is_spelled and model.node is not node)):
+            if is_here and (key in deps or (is_spelled and model.node not in stated)):
                 yield ModelRead(model, load, query.connection, "text")
 
     def _may_be_ours(self, table: Table) -> bool:

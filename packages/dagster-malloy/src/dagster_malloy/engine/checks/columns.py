@@ -122,7 +122,9 @@ def _rows(scope: Scope, names: Sequence[str]) -> CheckedRows:
 def _shared_rows(scopes: Sequence[Scope]) -> dict[Check, CheckedRows]:
     """Compile one query for all of a definition's checks that see the same rows."""
     groups: dict[object, list[Scope]] = {}
-    apart = any(_MAY_DROP_ROWS.search(n.definition.code) for n in scopes[0].check.node.closure())
+    subject = scopes[0].check.node
+    in_malloy = () if subject.definition.sql else subject.closure()
+    apart = any(_MAY_DROP_ROWS.search(node.definition.code) for node in in_malloy)
     for scope in scopes:
         groups.setdefault((bool(scope.partitions), apart and _rule(scope).columns), []).append(
             scope

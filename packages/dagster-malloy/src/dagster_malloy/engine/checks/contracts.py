@@ -38,6 +38,11 @@ def require_declared_columns(context: Context, model: Model, query: BoundQuery |
         listed = "".join(f"\n  {fault}" for fault in faults)
         message = f'"{node.title}" breaks its contract, so nothing was published:{listed}\n'
         raise ModelError([node.problem(message + "Change the query, or its `columns` tag.")])
+    known = {field.name.casefold(): field.name for field in query.query.fields} if query else {}
+    if name := next((n for n in model.tags.descriptions if n.casefold() not in known), None):
+        hint = suggestion(name, known.values())
+        message = f'"descriptions" names the column "{name}", which "{node.title}" lacks.{hint}'
+        raise ModelError([node.problem(message)])
     if not (rules := list(tagged_rules(node.definition))):
         return
     if query and node.definition.kind != "source":

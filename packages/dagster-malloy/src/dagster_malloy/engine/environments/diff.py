@@ -111,7 +111,7 @@ def _key(model: Model, query: CompiledQuery) -> tuple[str, ...]:
 def _never_summed(context: Context, model: Model, query: CompiledQuery) -> list[str]:
     """Return the numbers that come from raw tables row by row, so that no order can alter them."""
     items = [node.definition for node in model.node.closure()]
-    has_sql = any(item.unread_sql or any(read.in_sql for read in item.tables) for item in items)
+    has_sql = any(i.sql or i.unread_sql or any(read.in_sql for read in i.tables) for i in items)
 
     def is_raw(origin: Origin) -> bool:
         table = origin.connection, origin.table

@@ -1,5 +1,6 @@
 """Finds the tables that no asset builds any more, and drops them."""
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -32,7 +33,7 @@ class Orphan:
 
     @property
     def title(self) -> str:
-        return self.definition.partition(".malloy")[2].partition(":")[2]
+        return re.sub(r"(?i)^.*?\.(malloy(nb)?|sql):", "", self.definition)
 
     def matches(self, pattern: str) -> bool:
         """Tell whether a name or glob means its table or its definition."""

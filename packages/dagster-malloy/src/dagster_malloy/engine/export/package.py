@@ -3,14 +3,14 @@
 import glob
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from dagster_malloy.engine.context import Context
 from dagster_malloy.engine.export.rewriting import Rewriter
-from dagster_malloy.engine.export.table_queries import TableQuery, table_query
+from dagster_malloy.engine.export.table_queries import TableQuery, as_definition, table_query
 from dagster_malloy.engine.models import Model
 from dagster_malloy.engine.targets import StoredTables
 from dagster_malloy.engine.versions.recipes import code_of
@@ -20,6 +20,7 @@ from malloy_core.compile.types import CompiledQuery
 from malloy_core.errors import MissingTableError
 from malloy_core.project.graph import Node
 from malloy_core.project.manifest import TableRead
+from malloy_core.project.sql_headers import is_sql
 from malloy_core.project.table_names import quote_file
 
 # Every other property of a connection may be a secret, unless it comes from a variable.
@@ -59,10 +60,15 @@ def add_load(package: Package, context: Context) -> None:
     stored = [model for model in graph.models.values() if context.resolver.is_stored(model)]
     context.resolver.read_marks(stored)
     tables = dict(_table_queries(package, context, stored))
-    rewriter = Rewriter(graph.project, tables, partial(_redirect, package, context))
-    scope = graph.project.scope
-    for file, text in rewriter.texts().items():
+    in_malloy = {file: each for file, each in graph.project.modules.items() if not is_sql(file)}
+    project, scope = replace(graph.project, modules=in_malloy), graph.project.scope
+    texts = Rewriter(project, tables, partial(_redirect, package, context)).texts()
+    texts |= {n.file: as_definition(n, table) for n, table in tables.items() if n.definition.sql}
+    for file, text in texts.items():
         path = Path(os.path.normpath(scope.root / file))
+        if is_sql(file):
+            beside = path.with_suffix(".malloy")
+            path = path.with_name(f"{path.name}.malloy") if beside.exists() else beside
         if scope.selects(file) or path not in package.models:
             package.models[path] = text
     for name in sorted({name for node in graph.project.nodes() for name in node.connections}):
@@ -82,7 +88,9 @@ def _table_queries(
     existing = _Existing(context.resolver, present=frozenset(relations))
     for model in models:
         node, item = model.node, model.node.definition
-        if node not in relations:
+        if item.sql and node not in relations:
+            package.notes[f"{model.label} has not been built, so it is left out."] = None
+        elif node not in relations:
             package.computed[model.label] = "it has not been built"
         elif item.extends and node.start and node.start.definition.kind == "source":
             # It has the rows of the source that it extends, whose fields a table would not bring.
@@ -95,7 +103,7 @@ def _table_queries(
             read = map(context.graph.models.get, context.resolver.read_through(model))
             is_whole = all(each.node in relations for each in read if each and each.target)
             is_json = context.resolver.adapter_of(model).nests_as_json
-            if is_json and any(each.fields for each in query.fields):
+            if is_json and not item.sql and any(each.fields for each in query.fields):
                 package.computed[model.label] = "Malloy cannot read nests from this database's JSON"
             elif item.kind == "view":
                 package.computed[model.label] = "it is a view of a source, and not a named query"

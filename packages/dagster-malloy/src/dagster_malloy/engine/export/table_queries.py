@@ -11,6 +11,7 @@ from dagster_malloy_warehouses.build.strategies.snapshot import period_of
 from malloy_core.compile.linker import quote_name
 from malloy_core.compile.types import Column, CompiledQuery
 from malloy_core.errors import MalloyError
+from malloy_core.project.graph import Node
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,12 @@ def table_query(context: Context, model: Model, query: CompiledQuery, relation: 
     table = f"{quote_name(connection)}.table({malloy_string(relation)})"
     key = query.keys[0] if len(query.keys) == 1 else None
     return TableQuery(f"{notes}{table} -> {{\n{body}}}", key)
+
+
+def as_definition(node: Node, table: TableQuery) -> str:
+    """Return the Malloy file that stands for a SQL model."""
+    notes = "".join(f"{line}\n" for line in _notes(node.definition.doc, {}))
+    return f"{notes}query: {quote_name(node.name)} is {table.text}\n"
 
 
 def malloy_string(text: str) -> str:

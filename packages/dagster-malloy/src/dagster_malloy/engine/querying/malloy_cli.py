@@ -90,6 +90,11 @@ class CliRunner:
         One process at a time may open a DuckDB file, so those calls take turns.
         """
         connections, name = self._connections, node.connection or ""
+        if node.definition.sql:
+            message = f'malloy-cli cannot run a SQL model, and "{node.title}" is one. Give the '
+            raise ModelError(
+                [node.problem(f'{message}connection "{name}" a database, in another mode.')]
+            )
         if not (connections.is_reachable(name) and connections.dialect(name) == "duckdb"):
             yield False
             return

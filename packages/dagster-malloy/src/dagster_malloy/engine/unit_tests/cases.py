@@ -13,6 +13,7 @@ from malloy_core.errors import ModelError, Problem, suggestion
 from malloy_core.project.files import read_text
 from malloy_core.project.graph import Node
 from malloy_core.project.loader import Project
+from malloy_core.project.sql_headers import is_sql, is_tagged, model_name
 
 MAX_ROWS = 1000
 """In one input, or in `expect`."""
@@ -48,26 +49,30 @@ def find_tests(project: Project) -> list[UnitTest]:
     """Return the tests of the selected models. Raises `ModelError` with each mistake in them."""
     scope, tests, problems = project.scope, [], list[Problem]()
     files = [path.name for path in scope.root.iterdir()] if scope.only else list(scope.walk())
-    models = {f.rpartition(".")[0]: f for f in sorted(files, reverse=True) if scope.contains(f)}
+    models: dict[str, list[str]] = {}
+    for file in sorted(filter(scope.contains, files)):
+        if not is_sql(file) or is_tagged(scope.root / file):
+            models.setdefault(file.rpartition(".")[0], []).append(file)
     for file in sorted(files):
         named = _TEST_FILE.fullmatch(file)
         if not named or posixpath.basename(file).startswith("."):
             continue
-        model = models.get(named[1])
-        if model and scope.selects(model):
-            tests += _TestFile(project, file, model).read(problems)
-        elif not (model or scope.only):
-            hint = suggestion(f"{named[1]}.malloy", models.values())
-            message = f"There is no {named[1]}.malloy. Name a test file for its model.{hint}"
-            problems.append(Problem(message, file))
+        beside = models.get(named[1], [])
+        if any(map(scope.selects, beside)):
+            tests += _TestFile(project, file, beside).read(problems)
+        elif not (beside or scope.only):
+            hint = suggestion(f"{named[1]}.malloy", (each[0] for each in models.values()))
+            message = f"There is no {named[1]}.malloy or .sql. Name a test file for its model."
+            problems.append(Problem(message + hint, file))
     if problems:
         raise ModelError(problems)
     return tests
 
 
 class _TestFile:
-    def __init__(self, project: Project, file: str, model: str) -> None:
-        self._project, self._file, self._model = project, file, model
+    def __init__(self, project: Project, file: str, models: list[str]) -> None:
+        """`models` are the files of its name: one in Malloy, one in SQL, or both."""
+        self._project, self._file, self._models = project, file, models
         self._budget = Budget()
 
     def read(self, problems: list[Problem]) -> list[UnitTest]:
@@ -85,7 +90,7 @@ class _TestFile:
         for item in items:
             try:
                 test = self._test(item)
-                if (first := tests.setdefault(test.name, test)) is not test:
+                if test and (first := tests.setdefault(test.name, test)) is not test:
                     raise item.error(f"The test on line {first.place.line} has this name too.")
             except ModelError as error:
                 problems += error.problems
@@ -93,7 +98,8 @@ class _TestFile:
                     break
         return list(tests.values())
 
-    def _test(self, item: Item) -> UnitTest:
+    def _test(self, item: Item) -> UnitTest | None:
+        """Return a test, unless the file of its query is not selected."""
         entries = item.entries("a test, with `name`, `query`, `inputs` and `expect`,")
         for key, value in entries.items():
             if key not in _KEYS:
@@ -105,6 +111,10 @@ class _TestFile:
             raise item.error(
                 'This test has no "expect", so it could not fail. For no rows, use [].'
             )
+        name = entries["query"].text('the name of a query, or "source -> view",')
+        in_sql = (each for each in self._models if is_sql(each) and model_name(each) == name)
+        if not self._project.scope.selects(model := next(in_sql, self._models[0])):
+            return None
         expect = self._rows(entries["expect"])
 
         def mapping(key: str, what: str) -> dict[str, Item]:
@@ -116,8 +126,8 @@ class _TestFile:
         return UnitTest(
             name=entries["name"].text("the test's name"),
             place=item,
-            model_file=self._model,
-            query=self._query(entries["query"]),
+            model_file=model,
+            query=self._query(entries["query"], model, name),
             inputs={name: self._rows(rows) for name, rows in inputs.items()},
             expect=expect,
             givens=mapping("givens", "each given's name with its value"),
@@ -125,16 +135,15 @@ class _TestFile:
             columns=mapping("columns", "types by input, such as {orders: {id: number}},"),
         )
 
-    def _query(self, item: Item) -> Node:
-        name = item.text('the name of a query, or "source -> view",')
-        names = self._project.modules[self._model].names
+    def _query(self, item: Item, model: str, name: str) -> Node:
+        names = self._project.modules[model].names
         if name in names and names[name].definition.persist:
             return names[name]
         owner, arrow, _ = (part.strip() for part in name.partition("->"))
         if arrow and owner not in names:
-            raise item.error(f'{self._model} has no source "{owner}".{nearest(owner, names)}')
+            raise item.error(f'{model} has no source "{owner}".{nearest(owner, names)}')
         try:
-            return self._project.find_query(self._model, name)
+            return self._project.find_query(model, name)
         except ModelError as error:
             raise item.error(error.problems[0].message) from None
 

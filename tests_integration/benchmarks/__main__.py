@@ -18,6 +18,7 @@ from tests_integration.benchmarks import (
     planner,
     questions,
     sizes,
+    sql_models,
     tpch,
     transfers,
 )
@@ -32,6 +33,7 @@ CASES = {
         headline.skipping,
         sizes.query_chain,
         sizes.many_tables,
+        sql_models.sql_models,
         transfers.dataframe_postgres,
         transfers.seed_postgres,
         incremental.incremental_duckdb,

@@ -18,7 +18,7 @@ SHOP = {
     "stg.sql": """
         -- #" The orders.
         -- #(dagster) materialize=view unique=[id] descriptions { euros="In euros." }
-        SELECT ~id, ~user_id, CAST(~amount AS NUMERIC) AS ~euros, ~placed FROM SCHEMA.orders;
+        SELECT ~id, ~user_id, ~amount AS ~euros, ~placed FROM SCHEMA.orders;
     """,
     "named.sql": """
         -- #(dagster) materialize=none

@@ -26,6 +26,11 @@ _VOLATILE_NAME = re.compile(
     r"nextval|seq\d|normal$|uniform$|zipf$|(array)?shuffle$|tablesample$"
 )
 """Matches the start of the names of sqlglot's nodes that depend on the clock or on chance."""
+_PIVOT_ORDER = re.compile(
+    r"(\b(?:un)?pivot\b.*?)(\b(?:order\s+by|limit)\b(?:(?!\b(?:from|select)\b)[\w\s,.\"])*)(?=[);]|--|\Z)",
+    re.IGNORECASE | re.DOTALL,
+)
+"""sqlglot cannot parse an ORDER BY or a LIMIT after DuckDB's PIVOT. A plain one reads no table."""
 _CLOCK_WORDS = ("now", "today", "tomorrow", "yesterday", "sysdate", "systimestamp")
 _FILE_SCANS = ("parquet_scan", "delta_scan", "iceberg_scan")
 _NAMES = (TokenType.VAR, TokenType.IDENTIFIER)
@@ -219,7 +224,10 @@ def _parse(sql: str, dialect: str) -> exp.Query | None:
     try:
         tree = sqlglot.parse_one(sql, dialect=dialect)
     except (SqlglotError, RecursionError):
-        return None
+        plain = (
+            _PIVOT_ORDER.sub(lambda m: m[1] + " " * len(m[2]), sql) if dialect == "duckdb" else sql
+        )
+        return _parse(plain, dialect) if plain != sql else None
     if isinstance(tree, exp.Block) and all(
         isinstance(rest, exp.Semicolon) for rest in tree.expressions[1:]
     ):

@@ -1,8 +1,8 @@
 """Decides which definitions are assets, and links them into a graph."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import PurePath
 
 from dagster_malloy.engine.graph.checks import attach_checks, with_check_deps
@@ -180,6 +180,8 @@ class _Builder:
         draft = self._drafts[node]
         key = draft.key
         direct = deps = self.lineage.upstream(node)
+        if node.definition.sql and key in self._table_keys(node):
+            key = (*key[:-1], f"{key[-1]}_model")
         if draft.is_partitioned or node.definition.kind == "source":
             beneath = self.lineage.upstream(node, past_sources=True)
             if draft.is_partitioned:
@@ -196,6 +198,19 @@ class _Builder:
             tables=tuple(item for item in direct if isinstance(item, Table)),
             deps=self._keys(deps),
         )
+
+    def _table_keys(self, node: Node) -> Container[Key]:
+        """Return the keys that a SQL model must leave to tables, as `rates.sql` to `rates.csv`."""
+        if self._naming.options.builds_tables:
+            return self._external_keys
+        # Any other table may be the model's own, which another load builds.
+        return self._keys(each for each in self.lineage.upstream(node) if isinstance(each, Table))
+
+    @cached_property
+    def _external_keys(self) -> set[Key]:
+        reads = (read for node in self._naming.project.nodes() for read in node.definition.tables)
+        tables = {self.lineage.table(read.connection, read.path) for read in reads}
+        return {self._table_key(table) for table in tables if not self.lineage.builder(table)}
 
     def _place(self, connection: str) -> Place:
         database = self._naming.database(connection)

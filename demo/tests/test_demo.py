@@ -177,7 +177,12 @@ def test_the_readme_loads_another_day_and_changes_a_model(tmp_path):
     added, _launched, _december = follow(tmp_path, "Load another day")
     assert_built_from_the_orders(tmp_path)
     assert sql(tmp_path, "SELECT count(*) FROM current_orders") == [(4000 + 10 + 2,)]
-    changes = latest_metadata(tmp_path)["current_orders"]
+    recorded = latest_metadata(tmp_path)
+    [(december,)] = sql(
+        tmp_path, "SELECT revenue FROM monthly_sales ORDER BY order_month DESC LIMIT 1"
+    )
+    assert recorded["monthly_sales"]["metric/revenue"].value == float(december)
+    changes = recorded["current_orders"]
     counts = [changes[f"malloy/rows_{verb}"].value for verb in ("added", "changed", "removed")]
     assert counts == [12, 3, 0]
     [(mover, country)] = re.findall(r"Customer (\d+) moved to (.*)\.", added)

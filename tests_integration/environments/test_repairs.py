@@ -148,6 +148,28 @@ def test_readers_that_were_not_selected_go_back_in_their_next_run_and_only_then(
 
 
 @local
+def test_rows_that_a_wrong_filter_let_in_leave_the_readers_too(shop):
+    readers = """
+        #(dagster) refresh=incremental watermark=d
+        query: days_ is keyed -> { group_by: d; aggregate: amount is amount.sum() }
+        #(dagster) refresh=incremental watermark=d merge_key=id
+        query: rows_ is keyed -> { select: id, d, amount }
+    """
+    shop.write(KEYED.replace("=id", "=id on_change=keep") + readers, sources=SALES)
+    shop.build()
+    shop.edit("amount > 0", "amount > -9")
+    shop.change("INSERT INTO {raw} VALUES (4, 'a', DATE '2024-01-04', -4)")
+    shop.sell(5, "a")
+    shop.build()
+    shop.edit("amount > -9", "amount > 0")
+    shop.build()
+    shop.change("UPDATE {raw} SET {d} = DATE '2024-01-06' WHERE {id} = 1")
+    shop.build(run=since("2024-01-03"))
+    for name in ("keyed", "days_", "rows_"):
+        assert amounts(shop, name, "amount") == [2, 3, 5, 1]
+
+
+@local
 def test_a_repair_replaces_whole_periods_and_their_wrong_groups(shop):
     monthly = """
         #(dagster) refresh=incremental watermark=m merge_key=[m, who] on_change=keep

@@ -32,6 +32,7 @@ def deployed(database, strategy):
 
 
 @strategies
+@pytest.mark.databases("duckdb", "postgres", "trino", "snowflake")
 def test_a_repair_that_dies_before_any_write_leaves_the_old_rows_or_the_new(database, strategy):
     right, repair = deployed(database, strategy)
     wrong = stored(database)
@@ -53,9 +54,10 @@ def test_a_repair_that_dies_before_any_write_leaves_the_old_rows_or_the_new(data
         assert len(writes) > survived
     assert survived > 0
     assert stored(database) == right
-    copies = [stored(database, name) for name in database.relations() if "__removed_" in name]
-    assert bool(copies) == strategy.keeps_history
-    assert all([row[:3] for row in rows] == sorted(WRONG) for rows in copies)
+    names = [name for name in database.relations() if "__removed_" in name]
+    copies = [{row[:3] for row in stored(database, name)} for name in names]
+    assert (set(WRONG) in copies) == strategy.keeps_history
+    assert all(rows >= set(WRONG) for rows in copies)
 
 
 @strategies

@@ -42,7 +42,7 @@ def followed_by(eras: Eras, new: Era) -> Eras:
 def recomputed(eras: Eras, start: str) -> Eras:
     """Return the eras once the current code has replaced every row from a start on."""
     current = Era(eras[-1].code, start)
-    kept = tuple(era for era in eras if earliest([era.start, start]) != start)
+    kept = tuple(era for era in eras if earliest([start, era.start]) != start)
     if all(era.has_code_of(current) for era in kept):
         return ()
     return kept if kept[-1].has_code_of(current) else followed_by(kept, current)

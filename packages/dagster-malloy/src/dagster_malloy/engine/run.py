@@ -106,8 +106,8 @@ class Run:
         nodes = closure_of(self.context.graph.own[key].node for key in selection.models)
         if unused := sorted({name for node in nodes for name in node.definition.options.unused}):
             yield Note(f"Unused, since only Malloy Publisher acts on them: #@ {', '.join(unused)}.")
-        if self._discarded and not self._options.full_refresh:
-            yield Note("discard_history has no effect without full_refresh.")
+        if self._discarded and not (self._options.full_refresh or self._options.since):
+            yield Note("discard_history has no effect without full_refresh or since.")
         return (yield from self.scheduler.call(lambda: self._plan(selection)))
 
     def carry_out(self, tasks: Sequence[Task]) -> Generator[Event]:

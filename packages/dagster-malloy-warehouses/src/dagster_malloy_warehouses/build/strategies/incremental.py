@@ -62,7 +62,7 @@ class Incremental(Strategy):
     start: Watermark | None = None
     """None if the build takes all the rows of the result."""
     top: Watermark | None = None
-    """The highest stored watermark."""
+    """The highest stored watermark. A rebuild has one only if the rows from there on may go."""
     zone: str | None = None
     """The time zone in which the watermark's days begin."""
     rewind: Rewind | None = None
@@ -184,17 +184,23 @@ class Incremental(Strategy):
 
     def planned(self, adapter: Adapter, query: CompiledQuery, basis: Basis) -> Incremental:
         mark, decision = basis.mark, self.decide(basis)
+        column = adapter.column_in(basis.columns, self.watermark or "")
+        field = adapter.column_in(query.fields, self.watermark or "")
+        grain = field.grain if field else None
         if decision.action != "merge":
             was_incremental = mark is not None and mark.strategy == self.name
-            return replace(self, rebuilds=decision.protects_rows and was_incremental)
-        column = adapter.column_in(basis.columns, self.watermark or "")
+            planned = replace(self, rebuilds=decision.protects_rows and was_incremental)
+            needed = needed_start(basis, self.upstream)
+            # The rows that a repair upstream has removed are no loss.
+            if planned.rebuilds and needed and column and mark and mark.keys == self.keys:
+                top = watermark.highest(adapter, basis.target, column, basis.began)
+                return replace(planned, top=top and watermark.rewound(top, needed, grain))
+            return planned
         if column is None:
             return replace(self, whole=False)
         watermark.require_watermark(adapter, column, self.lookback)
         until = ((mark and mark.began) or basis.began).astimezone(timezone.utc)
         top = watermark.highest(adapter, basis.target, column, until)
-        field = adapter.column_in(query.fields, column.name)
-        grain = field.grain if field else None
         lookback = watermark.lookback_for(adapter, column, self.lag)
         takes_all = self._recomputes_all(basis)
         start = None if top is None or takes_all else watermark.start_from(top, lookback, grain)
@@ -221,9 +227,9 @@ class Incremental(Strategy):
         return replace(found, rewind=rewind, has_earlier_rows=bool(adapter.execute(probe)))
 
     def settled_rows(self, adapter: Adapter, basis: Basis, of: columns.Columns) -> str:
-        if self.decide(basis).action != "merge":
+        if self.whole and self.top is None:
             return "TRUE"
-        return f"NOT ({replace(self, start=self.top).latest_rows(adapter, of)})"  # Any run's.
+        return f"NOT ({replace(self, start=self.top).latest_rows(adapter, of)})"
 
     def loss_error(self, basis: Basis, lost: str, advice: str) -> DatabaseError:
         if self.decide(basis).action != "merge":

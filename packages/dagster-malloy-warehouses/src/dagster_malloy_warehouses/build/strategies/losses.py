@@ -47,7 +47,7 @@ def lost_rows(
 
     for choice in choices:
         if pairs := shared(choice.key):
-            return _lost_keys(adapter, stored, rows, pairs)
+            return _lost_keys(adapter, stored, f"{new.relation} AS {RESULT}", pairs)
     for pairs in filter(None, (shared(choice.counted) for choice in choices)):
         if all(
             (adapter.family(a) == "number") == (adapter.family(b) == "number") for a, b in pairs

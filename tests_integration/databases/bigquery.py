@@ -1,4 +1,11 @@
-"""BigQuery through its real client: bqemulator, or the project in MALLOY_TEST_BIGQUERY."""
+"""BigQuery through its real client: bqemulator, or the project in MALLOY_TEST_BIGQUERY.
+
+The emulator bills nothing, prunes no partitions and runs one job at a time, so for those the tests
+check the jobs that are sent. ZetaSQL does not know BigQuery's own rules: `BQ.ABORT_SESSION`, the names
+of options and roles, what a table can be partitioned or clustered by, what a `CLONE` can copy, and
+which subqueries BigQuery can plan. A real project refuses the made-up names in the tests of grants
+and policy tags.
+"""
 
 import json
 import os

@@ -1,4 +1,9 @@
-"""Snowflake through its real connector: fakesnow, or the account in MALLOY_TEST_SNOWFLAKE."""
+"""Snowflake through its real connector: fakesnow, or the account in MALLOY_TEST_SNOWFLAKE.
+
+fakesnow ignores session settings and the case of names, and runs one writer at a time, so for those
+the tests check the SQL that is sent. The variable holds the resource's arguments as JSON, with a
+`warehouse`, a `database` and a `schema`.
+"""
 
 import json
 import os

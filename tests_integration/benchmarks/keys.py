@@ -46,7 +46,7 @@ MODELS = {
 }
 
 
-def _build(graph, database):
+def build_all(graph, database):
     with Run(graph, {"db": database}, RunOptions()) as run:
         ended = [e for e in run.execute(Selection.everything(graph)) if isinstance(e, Finished)]
     return [failure for event in ended for failure in event.outcome.failures]
@@ -67,7 +67,7 @@ def keys(bench):
                 target_schema=f"{name}{index}",
                 model_checks=model_checks,
             )
-            build = partial(_build, build_graph(Naming(options)), database)
+            build = partial(build_all, build_graph(Naming(options)), database)
             build()  # The runs of an incremental table after its first have their own SQL.
             sides[name] = in_process(build, check=lambda failures: not failures)
         verified, unverified = compare(bench.repeats, **sides)

@@ -113,7 +113,7 @@ def _marts(bench, name, connections, schema, users, cpu):
         adapter.execute(f"CREATE TABLE {schema}.mart ({columns}) AS {sql}")
         seconds = clock() - started
         if sql not in results:
-            results[sql] = _plain(adapter.execute(f"SELECT * FROM {schema}.mart"))
+            results[sql] = plain_rows(adapter.execute(f"SELECT * FROM {schema}.mart"))
         adapter.execute(f"DROP TABLE {schema}.mart")
         return Timing(seconds, seconds)
 
@@ -143,7 +143,7 @@ def _marts(bench, name, connections, schema, users, cpu):
     yield row(work, "geometric mean", against, f"{mean:.2f}x", "at most 1.2x", mean <= 1.2)
 
 
-def _plain(rows):
+def plain_rows(rows):
     """Return rows in a form that is the same for equal values of other types."""
 
     def plain(value):

@@ -86,7 +86,7 @@ def pairs(database, tmp_path_factory, caplog):
 
 def pytest_terminal_summary(terminalreporter):
     reports = terminalreporter.getreports("passed")
-    counts = [value for each in reports for name, value in each.user_properties if name == "plans"]
-    if counts:
-        planned, drawn = map(sum, zip(*counts, strict=True))
-        terminalreporter.write_line(f"{planned} of {drawn} random queries were planned")
+    for key, what in {"plans": "were planned", "rollups": "read a rollup"}.items():
+        if counts := [x for each in reports for name, x in each.user_properties if name == key]:
+            some, drawn = map(sum, zip(*counts, strict=True))
+            terminalreporter.write_line(f"{some} of {drawn} random queries {what}")

@@ -9,6 +9,7 @@ import {
   tokenize,
 } from "./internals.ts";
 import { alteredValues, contentOf, docOf, repeatedGuards, routeOf, tagsOf } from "./notes.ts";
+import { Preaggregates } from "./preaggregates.ts";
 import { type Problem, problemOf } from "./problems.ts";
 import {
   baseOf,
@@ -42,6 +43,7 @@ class Outliner {
   readonly ownNotes: object[] = [];
   exports: string[] | undefined;
   private readonly claimed = new Set<number>();
+  private readonly preaggregates = new Preaggregates();
 
   constructor(private readonly tokens: Token[]) {}
 
@@ -50,9 +52,9 @@ class Outliner {
       for (const item of node.sourcePropertyList().sourceDefinition()) {
         const source = item.sqExplore().sqExpr();
         const defined = this.define("source", node, item, item.sourceNameDef().id(), source);
-        const preaggregate = this.notesIn(item).some((text) => /^#@\s+preaggregate\b/.test(text));
+        const preaggregates = this.preaggregates.of(source);
         const has_parameters = item.sourceParameters() !== undefined;
-        Object.assign(defined, keysOf(source), { preaggregate, has_parameters });
+        Object.assign(defined, keysOf(source), { preaggregates, has_parameters });
         for (const [view, notes] of viewsOf(source)) this.view(item, view, notes);
       }
     } else if (node instanceof g.Use_top_level_query_defsContext) {
@@ -167,6 +169,7 @@ class Outliner {
 
   /** Report each `#(dagster)` line that nothing has read. */
   reportStrayTags() {
+    this.problems.push(...this.preaggregates.strays(this.tokens));
     for (const token of this.tokens) {
       const text = token.text ?? "";
       if (!isNote(token) || this.claimed.has(token.tokenIndex)) continue;

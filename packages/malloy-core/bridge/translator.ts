@@ -10,6 +10,7 @@ import { evaluateInlineGivens, getDialect, type ir, resolveSuppliedGivens } from
 import { tagsOf } from "./notes.ts";
 import type { Plan } from "./planning/plans.ts";
 import { planned, stagesOf } from "./planning/queries.ts";
+import { type Offer, onGrains, rollupMembers, rollupSQL } from "./planning/rollups.ts";
 import { problemOf, Refusal } from "./problems.ts";
 import { membersOf } from "./questions.ts";
 import { describeFields, notesOf, orderOf } from "./results.ts";
@@ -191,6 +192,24 @@ export class Translator {
   planned(id: number, name: string, plans: Record<string, Plan>) {
     const { def } = this.models.get(id)!;
     return planned(queryOf(def, name)!, def, plans);
+  }
+
+  /** The grain and the measures of a rollup's query. */
+  rollupMembers(id: number, name: string) {
+    const { def } = this.models.get(id)!;
+    return rollupMembers(queryOf(def, name)!, def);
+  }
+
+  /** The SQL that stores a rollup, from a plan for its query. */
+  rollupSQL(id: number, name: string, plan: Plan, columns: string[][]) {
+    const { def } = this.models.get(id)!;
+    return rollupSQL(queryOf(def, name)!, def, plan, columns);
+  }
+
+  /** Some `stages`, in terms of the grains of the rollups that each is offered. */
+  onGrains(id: number, name: string, offers: Record<string, Offer[]>) {
+    const { def } = this.models.get(id)!;
+    return onGrains(queryOf(def, name)!, def, offers);
   }
 
   /** The keys and joins that `query` relies on, as a query with no SQL. */

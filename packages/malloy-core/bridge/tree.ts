@@ -47,7 +47,7 @@ export function notesOn(node: Node): Note[] {
 }
 
 /** A source's own `extend` blocks, in order. */
-function extensionsOf(expression: g.SqExprContext): g.ExplorePropertiesContext[] {
+export function extensionsOf(expression: g.SqExprContext): g.ExplorePropertiesContext[] {
   const source = unwrap(expression);
   if (source instanceof g.SQIncludeContext || source instanceof g.SQTypedSourceContext) {
     return extensionsOf(source.sqExpr());

@@ -6,10 +6,11 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from dagster_malloy.engine.model_files import ModelFiles
-from malloy_core.errors import Remedy, worded
+from malloy_core.errors import ConfigError, Remedy, worded
 
 if TYPE_CHECKING:
     import polars as pl
@@ -56,6 +57,7 @@ class MalloyProject(ModelFiles):
         givens: Mapping[str, Any] | None = None,
         database: object | None = None,
         environment: str | None = None,
+        max_age: timedelta | None = None,
     ) -> pl.DataFrame:
         """Run a query on the models as they are now, reading the tables that builds have stored.
 
@@ -69,6 +71,7 @@ class MalloyProject(ModelFiles):
                 else `malloy-config.json` does.
             environment: The environment to read, or "production". By default `MALLOY_ENV`, from
                 the process or from `.env`.
+            max_age: Read a rollup of up to this age, though its inputs may have changed.
 
         Example:
             project.query("orders -> by_month + { where: status = $S }", givens={"S": "paid"})
@@ -78,7 +81,7 @@ class MalloyProject(ModelFiles):
         def fetch(node: Node, context: Context) -> pl.DataFrame:
             return answer(node, context).fetch()
 
-        return self._ask(text, fetch, database, environment, _options(givens))
+        return self._ask(text, fetch, database, environment, _options(givens, max_age))
 
     def sql(
         self,
@@ -87,18 +90,19 @@ class MalloyProject(ModelFiles):
         givens: Mapping[str, Any] | None = None,
         database: object | None = None,
         environment: str | None = None,
+        max_age: timedelta | None = None,
     ) -> str:
         """Return the SQL that `query` would send.
 
         Args:
-            text, givens, database, environment: As for `query`.
+            text, givens, database, environment, max_age: As for `query`.
 
         Example:
             print(project.sql("orders -> { aggregate: revenue }"))
         """
         from dagster_malloy.engine.questions.answers import sql_of
 
-        return self._ask(text, sql_of, database, environment, _options(givens))
+        return self._ask(text, sql_of, database, environment, _options(givens, max_age))
 
     def describe(
         self,
@@ -157,10 +161,12 @@ class MalloyProject(ModelFiles):
             yield open_folder(self, _ready(database, stack), environment)
 
 
-def _options(givens: Mapping[str, Any] | None) -> RunOptions:
+def _options(givens: Mapping[str, Any] | None, max_age: timedelta | None = None) -> RunOptions:
     from dagster_malloy.engine.options import RunOptions
 
-    return RunOptions(givens=dict(givens or {}), wording=_WORDING)
+    if not (max_age is None or (isinstance(max_age, timedelta) and max_age >= timedelta(0))):
+        raise ConfigError(f"max_age must be an age, such as timedelta(days=1), not {max_age!r}.")
+    return RunOptions(givens=dict(givens or {}), max_age=max_age, wording=_WORDING)
 
 
 def _ready(database: object, stack: ExitStack) -> object:

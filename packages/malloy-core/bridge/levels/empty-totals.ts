@@ -40,7 +40,10 @@ const canBeEmpty = (level: Level) =>
   totalsAround(level).some((each) => !each.parent || hasWhere(each));
 
 /** The aggregate, if a measure is just one aggregate with or without filters. */
-function onlyAggregate(e: ir.Expr | undefined, source: QueryField["parent"]): ir.Expr | undefined {
+export function onlyAggregate(
+  e: ir.Expr | undefined,
+  source: QueryField["parent"],
+): ir.Expr | undefined {
   if (!e || isAggregate(e)) return e;
   if (e.node === "()") return onlyAggregate(e.e, source);
   if (e.node === "filteredExpr") return onlyAggregate(e.kids.e, source);

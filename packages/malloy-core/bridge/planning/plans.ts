@@ -27,7 +27,7 @@ export interface Needs {
 /** See `malloy_core.planner.stages.relation`. */
 const RELATION = /\0(\d+)\0/g;
 
-const written = (src: string[], args: ir.Expr[] = []): ir.Expr => (
+export const written = (src: string[], args: ir.Expr[] = []): ir.Expr => (
   { node: "genericSQLExpr", src, kids: { args } }
 );
 

@@ -21,7 +21,7 @@ type Visit = (stage: QueryQuery, place: Place) => (() => void) | void;
 const hasFilter = (holder: { filterList?: ir.FilterCondition[] }) =>
   holder.filterList?.some((each) => !isHaving(each)) ?? false;
 
-function write(top: ir.Query, def: ir.ModelDef, visit: Visit): string {
+export function write(top: ir.Query, def: ir.ModelDef, visit: Visit): string {
   const model = makeQueryModel(def) as unknown as Model;
   const writer = new StageWriter(true, undefined);
   const texts = new Map<ir.Query, string>();

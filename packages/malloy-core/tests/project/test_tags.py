@@ -57,7 +57,7 @@ def q(load):
         (
             '#@ persist name="analytics.totals" refresh="incremental" watermark="d" merge_key="a, b"\n'
             '#@ storage=lake freshness.window="24h" freshness.fallback="live"\n'
-            f'{SOURCE} extend {{\n#@ preaggregate grain="a"\nmeasure: n is count() }}',
+            f"{SOURCE}",
             Options(
                 table="totals",
                 schema="analytics",
@@ -65,7 +65,7 @@ def q(load):
                 watermark="d",
                 merge_key=("a", "b"),
                 freshness_window=timedelta(days=1),
-                unused=("storage", "freshness.fallback", "preaggregate"),
+                unused=("storage", "freshness.fallback"),
             ),
         ),
         (

@@ -214,6 +214,18 @@ class Catalog(Connection, Syntax):
         beneath = [each for path in views for each in self.view_reads(path)]
         return any(map(MAY_VARY.search, (views | self._view_definitions(beneath)).values()))
 
+    def has_volatile_view(self, paths: Collection[str]) -> bool:
+        """Tell whether a view among these may depend on the clock, on chance or on its reader."""
+        if not (views := self._view_definitions(paths)):
+            return False
+        from malloy_core.project.sql_blocks import is_volatile
+
+        return any(is_volatile(sql, self.dialect) for sql in views.values())
+
+    def has_policy(self, path: str) -> bool:
+        """Tell whether a policy may hide rows of a table or view, named in SQL, or mask values."""
+        return False
+
     def _view_sources(self, paths: Collection[str]) -> Iterable[str]:
         """Yield the names that the views among these read directly."""
         for path, sql in self._view_definitions(paths).items():

@@ -82,6 +82,18 @@ class Write(Struct, frozen=True, array_like=True, omit_defaults=True):
     """If it stands for several builds, when the first began. `began` is then that of the last."""
 
 
+class RolledUp(Struct, frozen=True, array_like=True):
+    """What a rollup was built from. It is recorded once the rows are published."""
+
+    code: str
+    inputs: str
+    """These two are hashes. The rollup holds the current rows while both stay the same."""
+    time: datetime
+    rows: int
+    is_verified: bool
+    """Its build verified the `join_one`s and primary keys that it uses."""
+
+
 class Mark(Struct, frozen=True, omit_defaults=True):
     """What we know of a table or view of ours. Format 1 has only its `version`."""
 
@@ -118,6 +130,7 @@ class Mark(Struct, frozen=True, omit_defaults=True):
     """When an incremental table last held no more than its query gave."""
     rows: int | None = None
     """How many rows an incremental table's runs have left it, if all of them were counted."""
+    rolled_up: RolledUp | None = None
     format_2: Format2 | None = None
 
     @property
@@ -137,7 +150,7 @@ class Mark(Struct, frozen=True, omit_defaults=True):
     def pending(self) -> "Mark":
         """Return the mark that is true before the new rows are stored as well as after."""
         unknown = replace(self, fingerprint="", recipe=None, format_2=None, rows=None)
-        return replace(unknown, proof="", data_version="", writes=(), seen=())
+        return replace(unknown, proof="", data_version="", writes=(), seen=(), rolled_up=None)
 
 
 def locate_project(models: Path) -> tuple[str, str, bool]:

@@ -199,6 +199,10 @@ class CloudAdapter(Adapter):
             raise
         return statements
 
+    def has_policy(self, path: str) -> bool:
+        existing = (target := self._target_in(path)) and self.inspect(target)
+        return bool(target and existing and self.protections(target, existing.kind))
+
     def may_be_masked(self, target: Target) -> bool:
         """Tell whether a policy could mask a column of the table."""
         return True

@@ -131,6 +131,11 @@ class PostgresCatalog(PostgresConnection):
         views = [*paths, *(name for name, is_function in beneath if not is_function)]
         return any(map(MAY_VARY.search, self._view_definitions(views).values()))
 
+    def has_policy(self, path: str) -> bool:
+        secured = f"oid = to_regclass({self.literal(path)}) AND relrowsecurity"
+        select = f"SELECT 1 FROM pg_catalog.pg_class WHERE {secured}"
+        return self._is_local(path) and bool(self.execute(select))
+
     def _view_definitions(self, paths: Collection[str]) -> dict[str, str]:
         named = ", ".join(f"({self.literal(path)})" for path in paths if self._is_local(path))
         select = (

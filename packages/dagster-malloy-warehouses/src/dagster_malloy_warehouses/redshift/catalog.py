@@ -45,6 +45,10 @@ class RedshiftCatalog(RedshiftConnection):
                 views += [each for each in beneath if each and each not in views]
         return False
 
+    def has_policy(self, path: str) -> bool:
+        target = self._target_in(path)
+        return bool(target and (self.hides_rows(target) or self.masked_columns(target)))
+
     def before_drop(self, target: Target) -> None:
         if self._sees_policies():
             where = self.is_target(target, "relschema", "relname")

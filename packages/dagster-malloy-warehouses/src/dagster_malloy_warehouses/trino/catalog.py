@@ -145,6 +145,13 @@ class TrinoCatalog(TrinoConnection):
         [(plan,)] = self.execute(f"EXPLAIN SELECT * FROM {self.relation(table)}")
         return " ".join([snapshot, *sorted(re.findall(r":= (\d+):", plan))])
 
+    def has_policy(self, path: str) -> bool:
+        # Only a plan shows the row filters and masks that apply to this user. A view has its own.
+        if self._view_definitions([path]):
+            return False
+        [(plan,)] = self.execute(f"EXPLAIN SELECT * FROM {path}")
+        return bool(re.search(r"(Filter|Project)\w*\[|constraint on|Values\[", plan))
+
     def rows_version(self, target: Target) -> str:
         rows = self.execute(f"SELECT snapshot_id FROM {self.main_branch(target)}")
         return str(rows[0][0]) if rows else ""

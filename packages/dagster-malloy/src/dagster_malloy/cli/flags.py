@@ -3,6 +3,7 @@
 import argparse
 import json
 from dataclasses import fields
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,16 @@ def _json_object(text: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise argparse.ArgumentTypeError("this must be a JSON object, in braces")
     return value
+
+
+def age(text: str) -> timedelta:
+    from malloy_core.project.tag_values import read_age
+
+    try:
+        return read_age(text)
+    except (ValueError, OverflowError):
+        message = f'"{text}" is not an age, such as "30 minutes" or "1 day"'
+        raise argparse.ArgumentTypeError(message) from None
 
 
 def _since(text: str) -> Since:

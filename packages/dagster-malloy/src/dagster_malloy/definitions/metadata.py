@@ -100,6 +100,8 @@ def describe_check(result: CheckResult, options: RunOptions) -> dict[str, Any]:
         if result.newest and result.age is not None:
             metadata["newest_row"] = MetadataValue.timestamp(result.newest)
             metadata["age_seconds"] = MetadataValue.float(result.age.total_seconds())
+        if result.rollup:
+            metadata["malloy/rollup"] = MetadataValue.text(result.rollup)
         metadata["compiled_sql"] = sql_block(result.sql)
     warns = result.severity == "warn"
     return {
@@ -119,6 +121,7 @@ def _of_build(result: ModelResult) -> Metadata:
         "execution_duration_seconds": round(result.seconds, 4),
         "dagster/row_count": result.row_count,
         "malloy/reason": result.reason or None,
+        "malloy/rollup": result.rollup or None,
         "malloy/skipped": result.skipped or None,
         "malloy/start": start if isinstance(start, int | float | None) else str(start),
         **{f"malloy/rows_{verb}": count for verb, count in result.counts.items()},

@@ -76,11 +76,12 @@ class TranslatedNaming(Naming):
             spec = self._specs[model.node]
             added = model.deps[len(list(spec.deps)) :]  # For its blocking checks.
             specs[key] = spec.merge_attributes(deps=map(AssetKey, added)) if added else spec
-        # Sources upstream of automated assets must be eager, or those would wait for ever.
+        # Sources and rollups upstream of automated assets must be eager, or those wait for ever.
         for key, model in reversed(list(graph.own.items())):
             for dep in model.deps if specs[key].automation_condition else ():
-                is_source = dep in graph.own and graph.own[dep].role == "source"
-                if is_source and not specs[dep].automation_condition:
+                other = graph.own.get(dep)
+                is_implied = other and (other.role == "source" or other.is_rollup)
+                if is_implied and not specs[dep].automation_condition:
                     eager = AutomationCondition.eager()
                     specs[dep] = specs[dep].replace_attributes(automation_condition=eager)
         return specs

@@ -11,6 +11,7 @@ from dagster_malloy.engine.options import RunOptions
 from dagster_malloy.engine.querying.bound_query import BoundQuery
 from dagster_malloy.engine.querying.declared_keys import Evidence, Proof
 from dagster_malloy.engine.querying.runner import QueryRunner
+from dagster_malloy.engine.rollups.offers import Offers
 from dagster_malloy.engine.targets import Resolver, StoredTables
 from malloy_core.compile.claims import Claim
 from malloy_core.compile.givens import Givens
@@ -52,6 +53,12 @@ class Context:
         """What the run knows of the keys of its stored tables."""
         return Evidence(partial(self.proofs, self), self.findings.once)
 
+    @property
+    def offers(self) -> Offers:
+        """What the run knows of the rollups."""
+        offers = partial(Offers, self.resolver, self.runner, self.options.max_age)
+        return self.findings.once((Offers, self.resolver), offers)
+
     def query(
         self,
         node: Node,
@@ -59,6 +66,7 @@ class Context:
         givens: Givens | None = None,
         *,
         ad_hoc: bool = False,
+        reads_rollups: bool = True,
     ) -> BoundQuery:
         """Compile a definition to read the stored tables, or these rows in place of some."""
         resolver = self.resolver
@@ -66,14 +74,21 @@ class Context:
             _refuse_stored_upstream(resolver, node)
         # What is known of a published table says nothing of the rows that stand in for it.
         stored, evidence = StoredTables(resolver, instead or {}), None if instead else self.evidence
-        query = self.runner.query(node, stored, givens, ad_hoc=ad_hoc, evidence=evidence)
+        plain = partial(self.runner.query, node, stored, givens, ad_hoc=ad_hoc, evidence=evidence)
+        # A view would go on reading a rollup once that is stale, and a rollup has no staged rows.
+        is_view = not ad_hoc and (model := self.graph.by_node.get(node.id)) and model.role == "view"
+        if reads_rollups and not (instead or is_view) and self.graph.rollup_edges.of(node):
+            query = self.offers.routed(node, givens or self.runner.givens, plain)
+        else:
+            query = plain()
         if resolver.environment:
             resolver.require_redirected(resolver.inputs.of(node, query.query))
         return query
 
     def any_partition(self, model: Model) -> CompiledQuery:
         """Compile a model for its columns or reads, which no partition changes."""
-        return self.query(model.node, givens=self.runner.any_partition(model)).query
+        givens = self.runner.any_partition(model)
+        return self.query(model.node, givens=givens, reads_rollups=False).query
 
 
 def _refuse_stored_upstream(resolver: Resolver, node: Node) -> None:

@@ -128,10 +128,11 @@ class Lineage:
         resolved = (self.builder(i) or i if isinstance(i, Table) else i for i in found)
         return list(dict.fromkeys(resolved))
 
-    def in_order(self) -> list[Node]:
+    def in_order(self, also_after: Callable[[Node], list[Node]]) -> list[Node]:
         """Return the assets, each after those upstream of it. Refuses a cycle."""
         edges = {
             node: [item for item in self.upstream(node) if isinstance(item, Node)]
+            + also_after(node)
             for node in self._assets
         }
         return sort_or_refuse(edges, self._cycle_problem)

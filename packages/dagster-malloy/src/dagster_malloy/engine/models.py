@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from dagster_malloy.engine.lineage import Lineage, Table
 from dagster_malloy.engine.options import GraphOptions, serving
+from dagster_malloy.engine.rollup_edges import RollupEdges
 from dagster_malloy.engine.rules import Freshness, PrimaryKey, Rule, Unique
 from dagster_malloy_warehouses.relations import Target
 from malloy_core.cache import digest
@@ -43,6 +44,8 @@ class Model:
     """Those of its reads that no model of the graph is known to build."""
     deps: tuple[Key, ...] = ()
     """Its edges in the asset graph."""
+    rollups: tuple[Key, ...] = ()
+    """The rollups that it may read in place of a source. It waits for them, and can do without."""
 
     @property
     def label(self) -> str:
@@ -53,13 +56,17 @@ class Model:
         return self.node.definition.options
 
     @property
+    def is_rollup(self) -> bool:
+        return self.node.definition.kind == "rollup"
+
+    @property
     def is_partitioned(self) -> bool:
         return bool(self.tags.partition_by)
 
     @property
     def needs(self) -> list[Key]:
         """What a run finishes first. A partitioned asset may depend on its earlier partitions."""
-        keys = dict.fromkeys((*self.reads, *self.deps))
+        keys = dict.fromkeys((*self.reads, *self.deps, *self.rollups))
         return [key for key in keys if not (key == self.key and self.is_partitioned)]
 
 
@@ -145,6 +152,7 @@ class ModelGraph:
     """Returns the key of the asset that builds or loads a table."""
     embedded: frozenset[str] = frozenset()
     """The DuckDB connections that only compute seeds. A run is given no database for them."""
+    rollup_edges: RollupEdges = field(default_factory=RollupEdges)
 
     @property
     def givens(self) -> set[str]:

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -260,6 +260,8 @@ class RunOptions:
     """Whether to follow each column to the raw tables, for `ModelResult.raw_columns`."""
     asks: bool = False
     """Whether it answers a caller's question, and so shares the compiler of earlier ones."""
+    max_age: timedelta | None = None
+    """For a question, the age of a rollup that will do though its inputs may have changed."""
     run_id: str = ""
     wording: Wording = field(default_factory=dict)
     """How the front end spells the settings that errors suggest."""

@@ -88,9 +88,14 @@ def log_lines(event: Event) -> list[str]:
             if result := outcome.result:
                 verb, done = work_done(result)
                 lines += [f"{verb} {result.model.label} ({position} of {total}): {done}"]
-                lines += [f"{result.model.label}: {note}" for note in result.notes]
+                lines += [f"{result.model.label}: {note}" for note in notes_of(result)]
             return lines
     return []
+
+
+def notes_of(result: ModelResult) -> list[str]:
+    """Return the lines for the log that follow a model's own."""
+    return [*[f"Rollup: {result.rollup}."] * bool(result.rollup), *result.notes]
 
 
 def work_done(result: ModelResult) -> tuple[str, str]:

@@ -25,6 +25,8 @@ class ModelResult:
     """What Malloy compiled."""
     reason: str = ""
     """What was done to its table and why, as `plan` says it."""
+    rollup: str = ""
+    """Which rollup it read, or why none was. Empty if its sources have none."""
     ddl: str = ""
     reads: tuple[Input, ...] = ()
     environment: str = ""
@@ -79,6 +81,8 @@ class CheckResult:
     newest: datetime | None = None
     age: timedelta | None = None
     """For `freshness`, the time and age of the newest row."""
+    rollup: str = ""
+    """As in `ModelResult`."""
 
     @property
     def severity(self) -> Literal["warn", "error"]:

@@ -128,7 +128,8 @@ class Run:
         def work(task: Task) -> Outcome:
             model, request = task.model, self._request(task)
             decision = forecast(self.context, model, request, self._foreseen) if model else None
-            return Outcome(decision=decision, stops_downstream=bool(decision and decision.error))
+            stops = bool(model and decision and decision.error and not model.is_rollup)
+            return Outcome(decision=decision, stops_downstream=stops)
 
         return self.scheduler.schedule(tasks, work)
 
@@ -224,7 +225,8 @@ class Run:
             node = task.model.node if task.model else task.checks[0].node
             failures.append(Failure(node, task.label, error))
         self.context.findings.passed.update(each.check for each in audit.results if each.passed)
-        stops = bool(failures) or any(each.blocked for each in audit.results)
+        is_optional = task.model and task.model.is_rollup  # Its readers can read its source.
+        stops = bool(failures and not is_optional) or any(each.blocked for each in audit.results)
         return Outcome(result, tuple(audit.results), (*audit.failures, *failures), stops)
 
     def _request(self, task: Task) -> Request:

@@ -22,11 +22,19 @@ from malloy_core.compile.linker import Program, first_step, steps_below
 from malloy_core.compile.placeholders import Placeholder, tokens_in
 from malloy_core.compile.sql_models import compile_sql
 from malloy_core.compile.sql_statements import SqlProgram
-from malloy_core.compile.translator import Describe, Need, Schemas, Translator, schemas_hold
+from malloy_core.compile.translator import (
+    Describe,
+    Need,
+    Schemas,
+    Translator,
+    schemas_hold,
+    unusable_rollup,
+)
 from malloy_core.compile.types import Column, CompiledQuery, Field
 from malloy_core.errors import DatabaseError, ModelError
 from malloy_core.planner.premises import Planned
 from malloy_core.planner.queries import Planning, Policy, planning_of
+from malloy_core.planner.rollups.stored import Rollup
 from malloy_core.project.graph import Node, in_order
 from malloy_core.project.loader import Project
 from malloy_core.v8 import Isolate, IsolateStoppedError, current_isolate
@@ -116,13 +124,15 @@ class Compiler:
         *,
         ad_hoc: bool = False,
         confirm: Confirm | None = None,
+        rollups: tuple[Rollup, ...] = (),
     ) -> CompiledQuery:
         """Return the SQL of a query, a view, a `run:`, or the table of a persisted source.
 
         `ad_hoc` says that it runs outside its build, so that nothing has verified its keys.
         Outside a table's build, a plan relies on keys only if `confirm` says that they hold.
+        A stage reads the first of `rollups` that covers it.
         """
-        return self._compile("query", node, stored, givens, ad_hoc, confirm)
+        return self._compile("query", node, stored, givens, ad_hoc, confirm, rollups)
 
     def changes(
         self, node: Node, stored: Stored, givens: Givens, watermark: str, key: Sequence[str]
@@ -160,6 +170,7 @@ class Compiler:
         givens: Givens,
         ad_hoc: bool = False,
         confirm: Confirm | None = None,
+        rollups: tuple[Rollup, ...] = (),
     ) -> CompiledQuery:
         if node.definition.sql:
             return self._compile_sql(method, node, stored, givens)
@@ -173,14 +184,14 @@ class Compiler:
             nodes=self._nodes,
         )
         try:
-            return self._run(method, node, program, ad_hoc, confirm)
+            return self._run(method, node, program, ad_hoc, confirm, rollups)
         except ModelError as error:
             # What a stored query was computed from may be gone or broken. Its table is not.
             opaque = partial(program, opaque=True)
             if opaque().link(node).url == program().link(node).url:
                 raise
             try:
-                return self._run(method, node, opaque, ad_hoc, confirm)
+                return self._run(method, node, opaque, ad_hoc, confirm, rollups)
             except ModelError as second:
                 said = {problem.message for problem in error.problems}
                 more = (problem for problem in second.problems if problem.message not in said)
@@ -193,6 +204,7 @@ class Compiler:
         new_program: "partial[Program]",
         ad_hoc: bool,
         confirm: Confirm | None,
+        rollups: tuple[Rollup, ...],
     ) -> CompiledQuery:
         program = new_program(is_compiled=lambda url: True)
         unit, text = program.link(node), memoize(partial(self._text, program))
@@ -200,6 +212,7 @@ class Compiler:
         planning = self._planning_of(node, program) if method == "query" else None
         if planning and (ad_hoc or confirm):
             planning = replace(planning, trusts_keys=planning.may_verify and bool(confirm))
+        planning = planning and replace(planning, rollups=rollups)
         key = f"{method} {planning} {unit.url}"
         entry = cache.recall(key, _Entry, ad_hoc=self.ad_hoc)
         if entry and entry.untraced and self._traces(node):
@@ -219,8 +232,12 @@ class Compiler:
             return not confirm or confirm(claims(), replace(own, sql=program.bind(own.sql)))
 
         try:
-            sent = program.bind(self._confirmer.sql_to_send(program, own, entry.plans, keys_hold))
-            query = replace(entry.query, sql=sent, reads=reads_of(program, sql))
+            sent = self._confirmer.sql_to_send(program, own, entry.plans, keys_hold)
+            query = replace(own, sql=program.bind(sent), reads=reads_of(program, sql))
+            if own.routing.read and sent == sql:
+                query = replace(query, routing=own.routing.refused())
+            elif own.routing.read and reads_of(program, sent):  # It may read a view with joins.
+                query = replace(query, routing=replace(own.routing, is_verified=False))
             query = replace(query, claims=tuple(each.bound(program.bind) for each in query.claims))
         except DatabaseError as error:
             problem = program.locate(unit.url, error.args[0])
@@ -316,6 +333,9 @@ class Compiler:
         translate = partial(self._call_bridge, method, node, new_program, describe)
         program, reply, schemas = translate(amending=True, planning=planning)
         query = analyze(program, reply, traced := self._traces(node))
+        if query.aggregation and query.volatile:
+            reason = "its rows may depend on the clock, on chance or on an unknown function"
+            raise unusable_rollup(program, program.link(node), reason)
         if query.claims:
             ids = {unit.url: step[0].id for step, unit in program.units.items()}
             claims = (claim.placed(ids, self._placeholders) for claim in query.claims)

@@ -42,6 +42,7 @@ class Unit(Struct, frozen=True):
     piped: bool = False
     start: tuple[str, Literal["continues", "repeats"]] | None = None
     """The URL that a query starts from, if it continues that with `->`, or refines or names it."""
+    is_rollup: bool = False
 
 
 def quote_name(name: str) -> str:
@@ -156,8 +157,17 @@ class Program(Bindings):
             source = {"source_": next_step((node, use), node.definition.references[0], self.stored)}
             body = f"query: view_ is source_ -> {quote_name(node.name)}"
             self._unit((node, use), "view_", source, body)
+        elif node.definition.kind == "rollup":
+            self._add_rollup(node, use)
         else:
             self._add_definition(node, use)
+
+    def _add_rollup(self, node: Node, use: Use) -> None:
+        item = node.definition
+        source = {"source_": next_step((node, use), item.references[0], self.stored)}
+        grain, measures = (", ".join(map(quote_name, each)) for each in (item.grain, item.measures))
+        body = f"query: rollup_ is source_ -> {{ group_by: {grain}; aggregate: {measures} }}"
+        self._unit((node, use), "rollup_", source, body, is_rollup=True)
 
     def _add_stored(self, node: Node, use: Use) -> None:
         step, name, token = (node, use), quote_name(node.name), self._token("stored", node)

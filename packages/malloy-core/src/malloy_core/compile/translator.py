@@ -14,6 +14,8 @@ from malloy_core.compile.placeholders import Placeholder, tokens_in
 from malloy_core.compile.types import Column
 from malloy_core.errors import MAX_PROBLEMS, DatabaseError, ModelError, Problem, Remedy
 from malloy_core.planner.queries import Planning, planned_sql
+from malloy_core.planner.rollups.aggregation import as_rollup
+from malloy_core.planner.stages import UnplannableError
 from malloy_core.v8 import Isolate
 
 NO_SCHEMA = ("failed-to-fetch-table-schema", "invalid-table-path", "invalid-sql-source")
@@ -106,12 +108,18 @@ class Translator:
                     self._models[unit.url] = model
         model = models[last.url]
         reply = self._call(program, last, method, model.id, last.name, *arguments)
-        if planning:
 
-            def bridge(method: str, *arguments: object) -> dict[str, Any]:
-                return self._call(program, last, method, model.id, last.name, *arguments)
+        def bridge(method: str, *arguments: object) -> dict[str, Any]:
+            return self._call(program, last, method, model.id, last.name, *arguments)
 
-            reply["plans"] = planned_sql(reply["query"]["sql"], bridge, planning)
+        if last.is_rollup and method == "query":
+            try:
+                reply["query"] = as_rollup(reply["query"], bridge)
+            except UnplannableError as reason:
+                raise unusable_rollup(program, last, str(reason)) from None
+        elif planning:
+            reply["plans"], routing = planned_sql(reply["query"]["sql"], bridge, planning)
+            reply["query"]["routing"] = msgspec.to_builtins(routing)
         if disposable and self._spare.setdefault(last.url, model) is not model:
             self._call(program, last, "forget", model.id)
         for url in list(self._spare)[:-_SPARE_QUERIES]:
@@ -168,6 +176,13 @@ class Translator:
         causes = [fault for fault in faults if fault.get("code") in NO_SCHEMA]
         shown = (causes or faults)[:MAX_PROBLEMS]
         return ModelError(problem_of(program, unit, fault, remedy) for fault in shown)
+
+
+def unusable_rollup(program: Program, unit: Unit, reason: str) -> ModelError:
+    """Return the refusal of a declaration, at its line."""
+    remedy = "Change that, or remove this #@ preaggregate."
+    message = f"No query could ever read this rollup: {reason}. {remedy}"
+    return ModelError([program.locate(unit.url, message)])
 
 
 def problem_of(program: Program, unit: Unit, found: Fault, remedy: Remedy | None) -> Problem:

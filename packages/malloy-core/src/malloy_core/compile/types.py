@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from malloy_core.compile.claims import Claim
+from malloy_core.planner.rollups.stored import Aggregation, Routing
 
 
 class Column(Struct, frozen=True, omit_defaults=True):
@@ -188,3 +189,7 @@ class CompiledQuery(Struct, frozen=True, omit_defaults=True):
     """All the names that its SQL blocks call, in lower case and without their schemas."""
     volatile: bool = True
     """False only if the SQL is known not to depend on the clock or on chance."""
+    aggregation: Aggregation | None = None
+    """For a rollup, what its rows hold."""
+    routing: Routing = Routing()
+    """The rollups that `sql` reads. All else, `reads` too, is as if it read their sources."""

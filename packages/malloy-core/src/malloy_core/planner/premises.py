@@ -14,7 +14,7 @@ _SIZE = re.compile(r"\([\d, ]*\)")
 _EXACT = re.compile(r"u?(tiny|small|big)int|hugeint|u?integer|int64|decimal|(big)?numeric|number")
 _TEXT = re.compile(r"text|string|varchar|character varying")
 _PADDED = re.compile(r"char|character|bpchar")
-_ALIKE = ("a", "A", "\u00e1", "a\u0301", "a ", " a", "a-", "1", "01")
+ALIKE = ("a", "A", "\u00e1", "a\u0301", "a ", " a", "a-", "1", "01")
 """A collation that takes different texts for equal does so with some of these."""
 _PLAIN_STEP = re.compile(r"PROJECTION|FILTER|EMPTY_RESULT|\w+_SCAN|READ_\w+")
 
@@ -59,9 +59,14 @@ def _family(type_: str) -> str:
 
 def _groups(select: str, column: str) -> str:
     """Return SQL for how many groups the samples form, once they have a column's collation."""
-    samples = "".join(f" UNION ALL SELECT '{each}'" for each in _ALIKE)
+    return f"(SELECT COUNT(*) FROM ({samples_beside(select, column)}) AS _groups)"
+
+
+def samples_beside(select: str, column: str) -> str:
+    """Return a SELECT of the texts in `ALIKE`, as `k`, grouped in the collation of a column."""
+    samples = "".join(f" UNION ALL SELECT '{each}'" for each in ALIKE)
     texts = f"SELECT {column} AS k FROM (\n{select}\n) AS _sides{samples}"
-    return f"(SELECT COUNT(*) FROM (SELECT k FROM ({texts}) AS _texts GROUP BY k) AS _groups)"
+    return f"SELECT k FROM ({texts}) AS _texts GROUP BY k"
 
 
 def require_same_collation(select: str, fetch_row: Callable[[str], Sequence[Any]]) -> None:

@@ -11,6 +11,8 @@ from msgspec.structs import replace
 
 from malloy_core.planner.plans import plan_stage
 from malloy_core.planner.premises import Planned
+from malloy_core.planner.rollups.routes import find_routes, is_replaced, uncovered
+from malloy_core.planner.rollups.stored import Rollup, Routing
 from malloy_core.planner.stages import Plan, Stage, UnplannableError
 from malloy_core.project.graph import Node
 
@@ -31,6 +33,8 @@ class Planning(Struct, frozen=True):
     """Its `join_one`s and primary keys are verified before it runs."""
     may_verify: bool = False
     """They can be: that is not turned off, and the SQL is not kept as a view."""
+    rollups: tuple[Rollup, ...] = ()
+    """Those that it may read, the smallest first."""
 
 
 Policy = Callable[[Node, Iterable[Node]], Planning | None]
@@ -56,19 +60,23 @@ def planning_of(
     )
 
 
-def planned_sql(sql: str, bridge: Bridge, planning: Planning) -> tuple[Planned, ...]:
-    """Return faster SQL than Malloy's, if there is any. The fastest comes first."""
+def planned_sql(
+    sql: str, bridge: Bridge, planning: Planning
+) -> tuple[tuple[Planned, ...], Routing]:
+    """Return faster SQL than Malloy's, the fastest first, and the rollups that all of it reads."""
     may_multiply = sql.count(" JOIN ") > 1 and ("min(" in sql or "max(" in sql)
-    if "\0" in sql or not (may_multiply or _MAY_GAIN.search(sql)):
-        return ()
+    if "\0" in sql or not (planning.rollups or may_multiply or _MAY_GAIN.search(sql)):
+        return (), uncovered(planning.rollups)
     reply = bridge("stages")
     # The bridge repeats Malloy's steps to reach each stage. It must arrive at the same SQL.
     if reply.get("sql") != sql:
-        return ()
+        return (), uncovered(planning.rollups)
+    described = msgspec.convert(reply["stages"], dict[str, Stage])
+    routes, routing = find_routes(described, bridge, planning.rollups)
     stages = {
         name: replace(stage, is_narrowed=stage.is_narrowed or planning.is_narrowed)
-        for name, stage in msgspec.convert(reply["stages"], dict[str, Stage]).items()
-        if planning.trusts_keys or not _relies_on_keys(stage)
+        for name, stage in described.items()
+        if not is_replaced(name, routes) and (planning.trusts_keys or not _relies_on_keys(stage))
     }
     chosen = [_plans(stages, sparing=False)]
     # A source may turn out to be a view that must not be read twice.
@@ -76,13 +84,14 @@ def planned_sql(sql: str, bridge: Bridge, planning: Planning) -> tuple[Planned, 
         chosen[0]
     ):
         chosen.append(sparing)
-    return tuple(
+    planned = tuple(
         replace(
-            msgspec.convert(bridge("planned", plans), Planned),
+            msgspec.convert(bridge("planned", plans | routes), Planned),
             relies_on_keys=any(_relies_on_keys(stages[name]) for name in plans),
         )
-        for plans in filter(None, chosen)
+        for plans in (*filter(None, chosen), *[{}] * bool(routes))
     )
+    return planned, routing
 
 
 def _plans(stages: dict[str, Stage], *, sparing: bool) -> dict[str, Plan]:

@@ -15,7 +15,7 @@ MANIFEST_NAME = "malloy_manifest.json"
 
 Span = tuple[int, int]
 """Offsets in characters, into a file's text without its BOM and with plain line ends."""
-Kind = Literal["source", "query", "view", "run", "given", "type", "notebook"]
+Kind = Literal["source", "query", "view", "run", "given", "type", "notebook", "rollup"]
 
 
 class Freshness(Struct, frozen=True, omit_defaults=True):
@@ -174,7 +174,7 @@ class Join(Struct, frozen=True, omit_defaults=True):
 
 
 class Definition(Struct, frozen=True, omit_defaults=True):
-    """One item of a statement, a tagged view, or a notebook as a whole."""
+    """One item of a statement, a tagged view, a rollup, or a notebook as a whole."""
 
     kind: Kind
     name: str
@@ -210,6 +210,9 @@ class Definition(Struct, frozen=True, omit_defaults=True):
     inline: bool = False
     sql: SqlFacts | None = None
     """Set if it is written in SQL, and so is compiled without Malloy."""
+    grain: tuple[str, ...] = ()
+    measures: tuple[str, ...] = ()
+    """For a rollup, the dimensions and measures of the source that it starts from."""
 
 
 class Import(Struct, frozen=True, omit_defaults=True):

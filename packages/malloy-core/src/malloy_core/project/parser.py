@@ -11,6 +11,7 @@ from malloy_core.errors import MAX_PROBLEMS, ModelError, Problem, suggestion
 from malloy_core.project.graph import DELIMITER_ADVICE
 from malloy_core.project.manifest import Definition, ModelFile, Span, TableRead
 from malloy_core.project.notebook import Cell, is_notebook, malloy_of, split_cells
+from malloy_core.project.rollups import DeclarationError, rollups_of
 from malloy_core.project.tag_values import TagError, read_persist, read_tags
 from malloy_core.project.tags import CHECK_PREFIXES, options_of, row_options
 from malloy_core.redaction import redact
@@ -35,9 +36,12 @@ def parse_file(file: str, text: str) -> ModelFile:
             if "table" in defaults:
                 raise TagError('"table" cannot be a default. Put it on the query that builds it.')
             for item in outline["definitions"]:
-                definitions.append(_definition(item, text, outline["flags"], defaults))
+                defined = _definition(item, text, outline["flags"], defaults)
+                definitions += [defined, *rollups_of(defined, defaults)]
             if cells is not None:
                 definitions.append(_notebook(text, cells, defaults))
+        except DeclarationError as error:
+            faults.append((str(error), error.line, 0))
         except TagError as error:
             faults.append((str(error), item.get("tag_line") or item["line"], 0))
     if faults:
@@ -85,8 +89,6 @@ def _definition(
     own = read_tags(item.get("tags", {}))
     if persist:
         own = {**read_persist(persist), **own}
-    if item.get("preaggregate"):
-        own["unused"] = (*own.get("unused", ()), "preaggregate")
     named_check = kind == "query" and name.lower().startswith(CHECK_PREFIXES)
     check = named_check or item.get("marked_check", False)
     keyed = bool(item.get("primary_key") or item.get("joins_one"))

@@ -90,6 +90,11 @@ def _age(value: Any) -> timedelta:
     return age
 
 
+def read_age(text: str) -> timedelta:
+    """Read an age that a caller gives as a tag would, such as "1 day". Raises `ValueError`."""
+    return _duration(text)
+
+
 def _lookback(value: Any) -> timedelta | int | float:
     if not _NUMBER.fullmatch(_name(value)):
         return _duration(value)

@@ -100,6 +100,8 @@ class Decision:
     error: MalloyError | None = None
     protects_rows: bool = False
     """It replaces all the stored rows, and must first be shown to lose none of them."""
+    rollup: str = ""
+    """For `plan`, which rollup the query would read, or why none."""
 
     @staticmethod
     def rebuild(cause: str, protects_rows: bool = False) -> Decision:

@@ -42,6 +42,7 @@ class _Plan(ProjectBuild):
         super().__init__(project, flags)
         self._decided: dict[str, tuple[str, str]] = {}
         """The action and the reason, by asset."""
+        self._rollups: dict[str, str] = {}
 
     def _skip(self, names: Sequence[str], reason: str) -> None:
         self._decided |= dict.fromkeys(names, ("skip", f"skip: {reason}"))
@@ -52,6 +53,7 @@ class _Plan(ProjectBuild):
                 error, wording = decision.error, run.context.options.wording
                 reason = f"refuse: {error.explain(wording)}" if error else decision.reason
                 self._decided[event.task.label] = decision.action, reason
+                self._rollups[event.task.label] = decision.rollup
 
         follow_tasks(tasks, run.forecast(tasks), self._steps.note, record)
 
@@ -62,12 +64,16 @@ class _Plan(ProjectBuild):
             action, reason = self._decided.get(model.label, ("skip", "skip: it has not changed"))
             if action == "refuse" or (model.target and key in self._selected):
                 rows.append({"asset": model.label, "action": action, "reason": reason})
+                if rollup := self._rollups.get(model.label):
+                    rows[-1]["rollup"] = rollup
         counts = Counter(row["action"] for row in rows)
         if self._flags.format == "json":
             print(json.dumps(rows, indent=2, ensure_ascii=False))
         else:
             for row in rows:
                 print(f"{row['asset']}: {row['reason']}".replace("\n", "\n  "))
+                if "rollup" in row:
+                    print(f"  Rollup: {row['rollup']}.")
             totals = ", ".join(f"{action} {count:,}" for action, count in counts.items())
             terminal.result(("Plan: ", "bold"), f"{totals or 'there is no table to build'}.")
         return int("refuse" in counts)

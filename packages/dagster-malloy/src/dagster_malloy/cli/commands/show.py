@@ -48,6 +48,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=flags.absolute_path,
         help="write the rows to a .parquet, .csv or .json file",
     )
+    parser.add_argument(
+        "--max-age",
+        metavar="AGE",
+        type=flags.age,
+        help='read a rollup of up to this age, such as "1 day", though its inputs may have changed',
+    )
+    parser.add_argument(
+        "--explain", action="store_true", help="say which rollup is read, or why none is"
+    )
     flags.add_project(parser)
 
 
@@ -59,8 +68,13 @@ def run(arguments: argparse.Namespace) -> None:
         graph, node = find_question(graphs, arguments.query, arguments.givens)
         require_known_givens(arguments.givens, (g.project for g in graphs), node, "--givens")
         load = project.load_of(graph)
-        with project.run(load, replace(load.options, asks=True)) as engine:
+        options = replace(load.options, asks=True, max_age=arguments.max_age)
+        with project.run(load, options) as engine:
             query = follow(engine.call(lambda: answer(node, engine.context)))
+            if arguments.explain:
+                routing = str(query.query.routing) or "none was read: its sources declare none"
+                is_data = arguments.format in ("csv", "json")  # Its output must hold only rows.
+                (terminal.say if is_data else terminal.result)(f"Rollup: {routing}.")
             if arguments.output or arguments.format in ("csv", "json"):
                 follow(engine.call(lambda: _write(query, arguments)))
                 return

@@ -149,7 +149,7 @@ class BuildReport:
             self._built.update([] if result.skipped else [result.model.role])
             self._unchanged += result.skipped
             status(verb, result.model.label, detail)
-        _detail(*result.notes)
+        _detail(*progress.notes_of(result))
 
     def _check(self, result: CheckResult) -> None:
         word, name, found = progress.check_done(result)

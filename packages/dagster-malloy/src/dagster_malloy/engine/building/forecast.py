@@ -63,7 +63,8 @@ def _table(context: Context, wanted: Wanted, foreseen: dict[Key, Foreseen]) -> D
         unless += f", which depends on the new rows of {', '.join(dict.fromkeys(earlier))}"
     mixing = build.strategy.mixing(adapter, build.basis, after.mark) if after.mark else ""
     remarks = [decision.reason, unless, mixing]
-    return replace(decision, reason="; ".join(filter(None, remarks)))
+    rollup = "" if decision.action == "skip" else str(build.query.routing)
+    return replace(decision, reason="; ".join(filter(None, remarks)), rollup=rollup)
 
 
 def _after(wanted: Wanted, build: Build, decision: Decision, rehearsal: Rehearsal) -> Foreseen:

@@ -30,7 +30,8 @@ def query_result(model: Model, query: BoundQuery, columns: tuple[Column, ...]) -
     """Return what is known of a model's result before any row is read."""
     fields, tags = query.query.fields, query.query.tags
     sql, reads = query.compiled_sql, query.query.reads
-    return ModelResult(model, sql=sql, fields=fields, tags=tags, columns=columns, reads=reads)
+    result = ModelResult(model, sql=sql, fields=fields, tags=tags, columns=columns, reads=reads)
+    return replace(result, rollup=str(query.query.routing))
 
 
 def table_result(options: RunOptions, wanted: Wanted, build: Build, built: Built) -> ModelResult:

@@ -68,7 +68,9 @@ def _own(context: Context, model: Model) -> list[str]:
         return []
     try:
         usual = context.query(
-            model.node, givens=replace(context.runner.any_partition(model), values=standing)
+            model.node,
+            givens=replace(context.runner.any_partition(model), values=standing),
+            reads_rollups=False,
         )
     except ModelError:  # Only the run has a value for one of them.
         return names

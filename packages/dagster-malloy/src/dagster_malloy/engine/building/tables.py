@@ -10,6 +10,7 @@ from functools import partial
 from dagster_malloy.engine.building import skipping
 from dagster_malloy.engine.building.claims.verification import verify_claims
 from dagster_malloy.engine.building.previews import table_result
+from dagster_malloy.engine.building.rollups import build_rollup
 from dagster_malloy.engine.building.run_givens import refuse_run_givens
 from dagster_malloy.engine.building.wanted import Request, Wanted, read_stored, resolve
 from dagster_malloy.engine.checks.audit import Audit
@@ -45,7 +46,8 @@ def build_table(
         build = read_stored(context, wanted, may_assume=not (attempt or audit.has_checks))
         decision = decide(build)
         with suppress(OutdatedBuild):
-            built = _act(context, wanted, build, decision, audit)
+            act = partial(_act, context, wanted, build, decision, audit)
+            built = build_rollup(context, model, build, act) if model.is_rollup else act()
             return table_result(context.options, wanted, build, built) if built else None
     raise outdated(build.target)
 

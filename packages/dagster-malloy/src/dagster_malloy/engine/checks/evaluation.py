@@ -66,7 +66,8 @@ def _evaluate_query(scope: Scope) -> CheckResult:
         total += count
     assert shown is not None
     query, sample = shown
-    return CheckResult(check, total, query.compiled_sql, query.query.fields, sample)
+    fields, rollup = query.query.fields, str(query.query.routing)
+    return CheckResult(check, total, query.compiled_sql, fields, sample, rollup=rollup)
 
 
 def _queries(scope: Scope) -> Iterator[BoundQuery]:

@@ -55,7 +55,9 @@ class _Finder:
     def needs(self, key: Key) -> list[Key]:
         model = self._graph.models.get(key)
         hidden = (read.builder.key for read in self._hidden.get(key, ()))
-        return [*(model.needs if model else ()), *hidden]
+        # A rollup changes no result, so nothing has to follow a change to it.
+        needs = (each for each in model.needs if each not in model.rollups) if model else ()
+        return [*needs, *hidden]
 
     def visit(self, key: Key, *, is_chosen: bool) -> None:
         """Decide on a key, after all that it needs."""
@@ -85,7 +87,10 @@ class _Finder:
             query = compile_stored(resolver, runner, model)
             code = code_of(resolver, model, query, runner.givens)
         except MalloyError:  # Its build reports the fault, unless a changed input was the cause.
-            return self._changed_among(model.needs) or "it does not compile on the stored tables"
+            return (
+                self._changed_among(self.needs(model.key))
+                or "it does not compile on the stored tables"
+            )
         # Not all that its text names: a join that it does not use is no input.
         inputs = [read.builder.key for read in resolver.inputs.of(model.node, query)]
         differences = [each.reason for each in map(code.difference, marks) if each]

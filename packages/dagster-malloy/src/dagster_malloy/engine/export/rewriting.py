@@ -33,7 +33,12 @@ class Rewriter:
     def texts(self) -> dict[str, str]:
         """Return the new text of each file."""
         for node in self._project.nodes():
-            if table := self._tables.get(node):
+            table = self._tables.get(node)
+            if node.definition.kind == "rollup":  # No text defines it, so its query is added.
+                end = len(self._texts[node.file])
+                added = f"\nquery: {quote_name(node.name)} is {table.text}\n" if table else ""
+                self._edits[node.file].append((end, end, added))
+            elif table:
                 rows = self._rows(node)
                 key = _with_key(table) if node.definition.kind == "source" else ""
                 key = "" if node.definition.primary_key else key

@@ -12,6 +12,7 @@ from dagster_malloy.engine.graph.validation import refuse_cycles
 from dagster_malloy.engine.lineage import Dep, Lineage, Place, Table, Upstream
 from dagster_malloy.engine.models import Key, Model, ModelGraph, Role, key_text
 from dagster_malloy.engine.options import Database, GraphOptions
+from dagster_malloy.engine.rollup_edges import RollupEdges
 from dagster_malloy.engine.rules import declared_rules
 from dagster_malloy.engine.targets import production_target
 from malloy_core.config import Config, load_config
@@ -74,6 +75,7 @@ def build_graph(naming: Naming, checks_on: Key | None = None) -> ModelGraph:
         (),
         builder.key_of,
         naming.embedded,
+        builder.rollup_edges,
     )
     if options.builds_tables and any(node.definition.options.into for node in project.nodes()):
         selected = (node for node in project.nodes() if node.file in builder.selected)
@@ -92,6 +94,8 @@ def role_of(node: Node, options: GraphOptions) -> Role | None:
     item, tags = node.definition, node.definition.options
     if item.kind in ("run", "given", "type") or tags.check or tags.materialize == "none":
         return None
+    if item.kind == "rollup":
+        return "table" if options.builds_tables else None
     if item.kind == "notebook":
         return "notebook"
     if item.kind == "source" and not (item.persist and options.builds_tables):
@@ -130,6 +134,7 @@ class _Builder:
             lambda connection: naming.database(connection).kind,
             cache(self._place),
         )
+        self.rollup_edges = RollupEdges(project.nodes(), self._targets)
         self._guarded_elsewhere = {
             source
             for node in project.nodes()
@@ -148,7 +153,7 @@ class _Builder:
         """Give each model its edges and its final key. Returns the keys that two models claim."""
         problems = []
         owners: dict[Key, Node] = {}
-        for node in self.lineage.in_order():
+        for node in self.lineage.in_order(self._rollups):
             model = self.by_node[node.id] = self._naming.translate(self._linked(node))
             if (first := owners.setdefault(model.key, node)) is not node:
                 problems.append(
@@ -176,6 +181,10 @@ class _Builder:
         key = asset_key([*self._prefix(node.file), *names])
         return Model(node, role, key, node.definition.doc)
 
+    def _rollups(self, node: Node) -> list[Node]:
+        """A source runs no query, and a stored view reads no rollup."""
+        return [] if self._drafts[node].role in ("source", "view") else self.rollup_edges.of(node)
+
     def _linked(self, node: Node) -> Model:
         draft = self._drafts[node]
         key = draft.key
@@ -190,13 +199,16 @@ class _Builder:
                 deps = [*beneath, *(n for n in node.closure() if n in self._guarded_elsewhere)]
             if node.definition.kind == "source":
                 key = source_key(key, self._keys(t for t in beneath if isinstance(t, Table)))
+        rollups = self._rollups(node)
         return replace(
             draft,
             key=key,
             target=self._targets.get(node),
             reads=self._keys(item for item in direct if not isinstance(item, Dep)),
             tables=tuple(item for item in direct if isinstance(item, Table)),
-            deps=self._keys(deps),
+            # A partition's run must not wait for a table that is always built whole.
+            deps=self._keys(deps if draft.is_partitioned else [*deps, *rollups]),
+            rollups=self._keys(rollups),
         )
 
     def _table_keys(self, node: Node) -> Container[Key]:

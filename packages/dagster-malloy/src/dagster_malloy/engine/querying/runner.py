@@ -18,6 +18,7 @@ from malloy_core.compile.givens import ANY_PARTITION, Givens
 from malloy_core.compile.types import CompiledQuery, Field
 from malloy_core.compile.warm import WarmCompiler
 from malloy_core.planner.queries import Policy, planning_of
+from malloy_core.planner.rollups.stored import Rollup
 from malloy_core.project.graph import Node
 from malloy_core.project.loader import Project
 
@@ -81,6 +82,7 @@ class QueryRunner:
         *,
         ad_hoc: bool = False,
         evidence: Evidence | None = None,
+        rollups: tuple[Rollup, ...] = (),
     ) -> BoundQuery:
         """Compile a definition, with the run's givens unless others are passed.
 
@@ -95,7 +97,9 @@ class QueryRunner:
             return (evidence or Evidence()).confirms(adapter, claims, own.sql)
 
         givens = givens or self.givens
-        query = self.compiler.compile(node, stored, givens, confirm=confirm if ad_hoc else None)
+        query = self.compiler.compile(
+            node, stored, givens, confirm=confirm if ad_hoc else None, rollups=rollups
+        )
         return BoundQuery(self.connections.adapter(query.connection), query, query.sql)
 
     def fields(

@@ -81,9 +81,9 @@ class DataVersions:
             proofs.append(self._of_input(read))
             if proofs[-1] is None:
                 return None
-        return None if self._calls_user_function(query) else digest(query.fingerprint, proofs)
+        return None if self.calls_user_function(query) else digest(query.fingerprint, proofs)
 
-    def _calls_user_function(self, query: CompiledQuery) -> bool:
+    def calls_user_function(self, query: CompiledQuery) -> bool:
         """A name that is built into some database, such as `safe_divide`, may be a user's here."""
         known, connection = self._user_functions, query.connection
         if query.calls and connection not in known:
@@ -99,7 +99,7 @@ class DataVersions:
             return self._of_model(self._resolver.graph.by_node[read.definition])
         adapter = self._connections.adapter(read.connection)
         if isinstance(read, FileInput):
-            return read.location and _of_files(adapter, read.location)
+            return read.location and files_version(adapter, read.location)
         if model := self._resolver.builder(read.connection, read.path):
             return self._of_model(model)
         version = adapter.table_version(read.path)
@@ -124,7 +124,8 @@ class DataVersions:
         return contents and (contents.version, sorted((each.name, each.type) for each in columns))
 
 
-def _of_files(adapter: Adapter, pattern: str) -> object:
+def files_version(adapter: Adapter, pattern: str) -> object:
+    """Return what is equal for the files of a glob only while they hold the same."""
     # DuckDB says which files it would read. Their paths count too, since they can be columns.
     files = adapter.execute(f"SELECT file FROM glob({adapter.literal(pattern)}) ORDER BY 1")
     try:

@@ -33,11 +33,12 @@ def verify_claims(
     context.findings.built.add(model.key)
     tagged = model.tags.model_checks
     is_on = context.graph.options.model_checks if tagged is None else tagged
-    if is_on is False or model.role == "view":
+    routing = build.query.routing
+    if is_on is False or model.role == "view" or routing.is_verified:
         return
     reads = context.resolver.inputs.named_in(build.query.reads)
     reads_view = any(each.is_direct and each.builder.role == "view" for each in reads)
-    if not (reads_view or _MAY_HAVE_CLAIMS.search(build.query.sql)):
+    if not (reads_view or routing.read or _MAY_HAVE_CLAIMS.search(build.query.sql)):
         return
     nodes = {node.id: node for node in model.node.closure()}
     # A view is not verified, so a table is verified as if it computed the views that it reads.

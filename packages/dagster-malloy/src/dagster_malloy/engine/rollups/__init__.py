@@ -1,0 +1,1 @@
+"""Which rollups a query may read: those of its sources that provably hold the current rows."""

@@ -88,6 +88,7 @@ def test_only_what_dbt_asserts_becomes_a_key_or_a_join(imported):
     weak["lenient"] = {"error_if": ">10"}
     parents = [*weak, "nullable", "texts", "declared"]
     columns = ", ".join(f"1 AS {name}_id" for name in [*parents, "partial"])
+    constraints = [{"type": "primary_key", "columns": ["id"]}]
     files, notes, ask = imported(
         dict.fromkeys(parents, "SELECT 1 AS id")
         | {"texts": "SELECT 'a' AS id", "child": f"SELECT {columns}"},
@@ -96,7 +97,8 @@ def test_only_what_dbt_asserts_becomes_a_key_or_a_join(imported):
             *(data_test("not_null", name, "id") for name in weak),
             data_test("unique", "nullable", "id"),
             *key("texts"),
-            model("declared", constraints=[{"type": "primary_key", "columns": ["id"]}]),
+            model("declared", constraints=constraints, config={"contract": {"enforced": True}}),
+            model("warned", constraints=constraints),
             *(relationship("child", f"{name}_id", name) for name in parents),
             relationship("child", "partial_id", "declared", where="declared_id = 1"),
         ],

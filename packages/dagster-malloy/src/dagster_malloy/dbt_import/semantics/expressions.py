@@ -36,14 +36,16 @@ def parsed(sql: str, dialect: str) -> exp.Expr:
 
 def of_metrics(sql: str, dialect: str, resolve: Resolve) -> Value:
     """Translate an expression of aggregated values."""
+    tree = parsed(sql, dialect)
+    if not tree.find(exp.Column):
+        raise UntranslatableError("It is a constant, and a measure cannot be.")
     try:
-        value = Operators(dialect, resolve, of_rows=False).value(parsed(sql, dialect))
+        return Operators(dialect, resolve, of_rows=False).value(tree)
     except UnmatchedError as error:
         piece = " ".join(error.node.sql(sqlglot_dialect(dialect)).replace("`", "").split())
         raise UntranslatableError(f"Malloy has nothing that is sure to equal `{piece}`.") from None
     except RecursionError:
         raise UntranslatableError("Its SQL nests too deeply.") from None
-    return value
 
 
 def of_row(sql: str, dialect: str, resolve: Resolve, expected: str = "") -> Value:

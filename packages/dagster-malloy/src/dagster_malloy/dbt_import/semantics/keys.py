@@ -1,5 +1,6 @@
 """What dbt's tests and constraints assert of a table: its keys, and the rows that it refers to."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -44,9 +45,11 @@ def asserted_by(project: DbtProject) -> tuple[dict[str, Asserted], list[Note]]:
     """Return the facts by table, and the tests that are too weak to give a key or a join."""
     facts: dict[str, Asserted] = defaultdict(Asserted)
     notes = []
-    relations = {table.node.relation_name: id for id, table in project.tables.items()}
+    relations = {_relation(t.node.relation_name): id for id, t in project.tables.items() if t.path}
     for id, table in project.tables.items():
-        _read_constraints(table.node, facts[id], relations)
+        # Without a contract, dbt does nothing with a constraint.
+        if table.node.config.contract and table.node.config.contract.enforced:
+            _read_constraints(table.node, facts[id], relations)
     for test in project.manifest.of_type("test"):
         if not (test.test_metadata and test.depends_on.nodes):
             continue
@@ -89,7 +92,7 @@ def _tested_source(test: Node) -> str:
     return ""
 
 
-def _read_constraints(node: Node, facts: Asserted, relations: dict[str | None, str]) -> None:
+def _read_constraints(node: Node, facts: Asserted, relations: dict[str, str]) -> None:
     declared = [(tuple(each.columns or ()), each) for each in node.constraints]
     declared += [((c.name,), each) for c in node.columns.values() for each in c.constraints]
     for columns, constraint in declared:
@@ -98,6 +101,13 @@ def _read_constraints(node: Node, facts: Asserted, relations: dict[str | None, s
         if constraint.type in ("primary_key", "unique") and columns:
             facts.keys.insert(0 if constraint.type == "primary_key" else len(facts.keys), columns)
         if constraint.type == "foreign_key":
-            # Compiling a model turns the `ref` in `to` into the table's name.
-            parent = relations.get(constraint.to or "", "")
-            facts.references.append(Reference(columns, parent, tuple(constraint.to_columns or ())))
+            # Compiling turns a `ref` in `to` into a table. dbt 1.8 has only `TABLE (COLUMNS)`.
+            table, _, listed = (constraint.expression or "").partition("(")
+            parent = relations.get(_relation(constraint.to or table), "")
+            theirs = constraint.to_columns or listed.partition(")")[0].split(",")
+            facts.references.append(Reference(columns, parent, tuple(theirs)))
+
+
+def _relation(name: str | None) -> str:
+    """Return a table's schema and name, however they are quoted."""
+    return ".".join(re.sub(r'["`\s]', "", name or "").casefold().split(".")[-2:])

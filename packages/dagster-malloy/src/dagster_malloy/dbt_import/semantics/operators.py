@@ -44,9 +44,7 @@ def _condition(text: str, *operands: Value, binding: Binding = Binding.COMPARISO
 
 def _negated(value: Value) -> Value:
     """Malloy's `not` makes true of null, and a comparison with false does not."""
-    if value.nullable:
-        return _condition(f"{value.operand()} = false", value)
-    return _condition(f"not {value.operand()}", value, binding=Binding.AND)
+    return _condition(f"{value.operand()} = false", value)
 
 
 def quotient(top: Value, bottom: Value, dialect: str) -> Value:

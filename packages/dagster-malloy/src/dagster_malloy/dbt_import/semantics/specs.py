@@ -149,9 +149,9 @@ _E = TypeVar("_E", bound=Entry)
 
 
 def decoded(entries: Mapping[str, Raw], kind: type[_E]) -> list[_E]:
-    """Return the enabled entries of a section of the manifest, in the order of their files."""
+    """Return the enabled entries of a section of the manifest, in an order that does not vary."""
     found = []
-    for id, raw in entries.items():
+    for id, raw in sorted(entries.items()):
         try:
             if msgspec.json.decode(raw, type=_Switch).config.enabled is not False:
                 found.append(msgspec.json.decode(raw, type=kind))

@@ -5,6 +5,7 @@ import textwrap
 from contextlib import ExitStack, closing
 from decimal import Decimal
 from fractions import Fraction
+from functools import partial
 
 import pytest
 from msgspec.structs import replace
@@ -30,12 +31,11 @@ def comparable(value):
 class Pair:
     """One query, as it is planned and as Malloy writes it."""
 
-    def __init__(self, runner, nodes, name, log, ad_hoc):
-        self._log, self._ad_hoc = log, ad_hoc
-        self._runner, self._nodes = runner, (nodes[name], nodes[f"{name}_own"])
+    def __init__(self, compile_, log):
+        self._compile, self._log = compile_, log
 
     def compile(self):
-        self.planned, self.own = (self._runner.query(n, ad_hoc=self._ad_hoc) for n in self._nodes)
+        self.planned, self.own = self._compile(plans=True), self._compile(plans=False)
         # The compiler falls back on Malloy's SQL if a plan is broken, which would hide the fault.
         assert not [each for each in self._log.messages if "keeps Malloy's SQL" in each]
         self.sql = self.planned.query.sql
@@ -44,7 +44,8 @@ class Pair:
 
     def rows(self):
         """Return the rows, having checked that their order and types are those of Malloy's SQL."""
-        planned, own = (each.adapter.fetch(each.query) for each in (self.planned, self.own))
+        planned = self.planned.adapter.fetch(self.planned.query)
+        own = self.own.adapter.fetch(self.own.query) if self.is_planned else planned
         assert planned.schema == own.schema
         assert comparable(planned.to_pylist()) == comparable(own.to_pylist()), self.sql
         return planned.to_pylist()
@@ -59,8 +60,16 @@ def pairs(database, tmp_path_factory, caplog):
     caplog.set_level(logging.INFO, "malloy_core.compile.confirmation")
 
     def pairs(sources, *queries, tag="", role="table", is_narrowed=False):
+        unplanned = set()
+
         def planning(node, linked):
-            return replace(planning_of(node, linked, role), is_narrowed=is_narrowed)
+            planning = replace(planning_of(node, linked, role), is_narrowed=is_narrowed)
+            return None if node in unplanned else planning
+
+        def compile_(node, plans):
+            """Both sides are one definition, which Malloy then translates only once."""
+            (unplanned.discard if plans else unplanned.add)(node)
+            return runner.query(node, ad_hoc=not role)
 
         folder = tmp_path_factory.mktemp("models")
         lines = [
@@ -69,7 +78,6 @@ def pairs(database, tmp_path_factory, caplog):
         ]
         for at, query in enumerate(queries):
             lines += [f"#(dagster) {tag}", f"query: q{at} is {query}"]
-            lines += ["#(dagster) optimize=false", f"query: q{at}_own is {query}"]
         text = "\n".join(lines).replace("SCHEMA.", f"{database.schema}.")
         (folder / "m.malloy").write_text(text, encoding="utf-8")
         project = MalloyProject(folder).load()
@@ -78,7 +86,7 @@ def pairs(database, tmp_path_factory, caplog):
         runner = QueryRunner(project, connections, RunOptions(), planning)
         stack.enter_context(closing(runner))
         names = project.modules["m.malloy"].names
-        return [Pair(runner, names, f"q{at}", caplog, not role) for at in range(len(queries))]
+        return [Pair(partial(compile_, names[f"q{at}"]), caplog) for at in range(len(queries))]
 
     with ExitStack() as stack:
         yield pairs

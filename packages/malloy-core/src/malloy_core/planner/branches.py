@@ -157,7 +157,7 @@ class _Trunk:
         gains = work.joins_apart and (is_narrow or not work.dimensions)
         if self._head or not (gains and self._has_one_link):
             return []
-        return [
+        found = [
             each
             for each in self._branches
             if each._is_reduced
@@ -165,6 +165,8 @@ class _Trunk:
             and not (each._branches or work.can_fail_in(each._sources))
             and not each._own_rows([]).is_grouped
         ]
+        # Each would form the groups anew, which costs much if they are not so few after all.
+        return [] if work.dimensions and len(found) > 1 else found
 
     @property
     def _only_aggregates(self) -> bool:

@@ -9,7 +9,7 @@ from dagster_malloy.dbt_import.semantics.keys import Reference
 from dagster_malloy.dbt_import.semantics.sources import Join, Source
 from dagster_malloy.dbt_import.semantics.values import UntranslatableError, Value
 
-MAX_SOURCES = 12
+MAX_SOURCES = 50
 """The most sources that one join brings in. Malloy copies a source for each path to it."""
 
 

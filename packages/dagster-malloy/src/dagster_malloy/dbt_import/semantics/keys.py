@@ -19,6 +19,10 @@ class Reference:
     parent_columns: tuple[str, ...]
 
 
+Fact = str | tuple[str, ...] | Reference
+"""A column that is never null, a key, or a reference."""
+
+
 @dataclass
 class Asserted:
     """The facts about one table. Columns are spelt as in dbt's YAML."""
@@ -28,12 +32,21 @@ class Asserted:
     not_null: set[str] = field(default_factory=set)
     references: list[Reference] = field(default_factory=list)
 
+    def add(self, fact: Fact) -> None:
+        if isinstance(fact, str):
+            self.not_null.add(fact)
+        elif isinstance(fact, Reference):
+            self.references.append(fact)
+        else:
+            self.keys.append(fact)
+
 
 def _is_strict(test: Node) -> bool:
     """Tell whether a test fails for any one row of the table that breaks it."""
-    config = test.config
+    config, arguments = test.config, test.test_metadata.kwargs if test.test_metadata else {}
     return (
         not config.where
+        and arguments.get("from_condition", "1=1") == "1=1"
         and (config.severity or "error").lower() == "error"
         and (config.error_if or "!=0").replace(" ", "") in ("!=0", "<>0", ">0", ">=1")
         and (config.fail_calc or "count(*)") == "count(*)"
@@ -44,43 +57,44 @@ def _is_strict(test: Node) -> bool:
 def asserted_by(project: DbtProject) -> tuple[dict[str, Asserted], list[Note]]:
     """Return the facts by table, and the tests that are too weak to give a key or a join."""
     facts: dict[str, Asserted] = defaultdict(Asserted)
-    notes = []
     relations = {_relation(t.node.relation_name): id for id, t in project.tables.items() if t.path}
     for id, table in project.tables.items():
         # Without a contract, dbt does nothing with a constraint.
         if table.node.config.contract and table.node.config.contract.enforced:
             _read_constraints(table.node, facts[id], relations)
+    weak = []
     for test in project.manifest.of_type("test"):
-        if not (test.test_metadata and test.depends_on.nodes):
-            continue
         subject = test.attached_node or _tested_source(test)
-        metadata, arguments = test.test_metadata, test.test_metadata.kwargs
-        kind = (None if metadata.namespace == "dbt" else metadata.namespace, metadata.name)
-        column = str(arguments.get("column_name") or test.column_name or "")
-        is_partial = any(
-            arguments.get(key, "1=1") != "1=1" for key in ("from_condition", "to_condition")
-        )
-        if subject not in project.tables:
-            continue
-        if is_partial or not _is_strict(test):
-            if kind in _KEY_TESTS | _REFERENCE_TESTS and test.attached_node:
-                why = (
-                    "The test lets some rows through, by its `where`, severity or threshold, so "
-                    "Malloy is told of no key or join."
-                )
-                notes.append(Note(Topic.METRICS, test.name, why))
-        elif kind == (None, "not_null"):
-            facts[subject].not_null.add(column)
-        elif kind in _KEY_TESTS:
-            columns = arguments.get("combination_of_columns")
-            facts[subject].keys.append(
-                tuple(map(str, columns)) if isinstance(columns, list) else (column,)
-            )
-        elif kind in _REFERENCE_TESTS:
-            parent = next((id for id in test.depends_on.nodes if id != subject), subject)
-            reference = Reference((column,), parent, (str(arguments.get("field")),))
-            facts[subject].references.append(reference)
+        if subject in project.tables and (fact := _fact_of(test, subject)):
+            if _is_strict(test):
+                facts[subject].add(fact)
+            elif test.attached_node and not isinstance(fact, str):
+                weak.append((test.name, subject, fact))
+    why = (
+        "The test lets some rows through, by its `where`, severity or threshold, so Malloy is "
+        "told of no key or join."
+    )
+    notes = [
+        Note(Topic.METRICS, name, why)
+        for name, subject, fact in weak
+        if fact not in (*facts[subject].keys, *facts[subject].references)
+    ]
     return facts, notes
+
+
+def _fact_of(test: Node, subject: str) -> Fact | None:
+    if not (metadata := test.test_metadata):
+        return None
+    arguments = metadata.kwargs
+    kind = (None if metadata.namespace == "dbt" else metadata.namespace, metadata.name)
+    column = str(arguments.get("column_name") or test.column_name or "")
+    if kind in _KEY_TESTS:
+        columns = arguments.get("combination_of_columns")
+        return tuple(map(str, columns)) if isinstance(columns, list) else (column,)
+    if kind in _REFERENCE_TESTS:
+        parent = next((id for id in test.depends_on.nodes if id != subject), subject)
+        return Reference((column,), parent, (str(arguments.get("field")),))
+    return column if kind == (None, "not_null") else None
 
 
 def _tested_source(test: Node) -> str:

@@ -19,7 +19,8 @@ _NO_TABLE = "It has no Malloy source, since its model is ephemeral or dbt has no
 
 
 def malloy_sources(project: DbtProject) -> Output:
-    """Return a source for each table that has a key, a relationship or a semantic model."""
+    """Return a source for each table that has a key, a relationship or a semantic model, and
+    for each model that stays in dbt."""
     manifest = project.manifest
     asserted, notes = asserted_by(project)
     models: dict[str, list[SemanticModel]] = defaultdict(list)
@@ -79,6 +80,8 @@ def _wanted(
     """Return the tables that get a source. One of dbt's sources does only for a model to join."""
     ours = [id for id, table in project.tables.items() if table.node.resource_type != "source"]
     wanted = {id for id in ours if id in models or asserted[id].keys or asserted[id].references}
+    kept = (table for table in project.tables.values() if table.kept and _is_built(table))
+    wanted.update(table.node.unique_id for table in kept if table.node.resource_type != "seed")
     for id in list(wanted):
         parents = (reference.parent for reference in asserted[id].references)
         wanted.update(

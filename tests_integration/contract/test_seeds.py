@@ -59,6 +59,19 @@ def test_a_persisted_source_keeps_its_key_and_measures_as_a_seed(warehouse, tier
     assert warehouse.rows("q") == [(2,)]
 
 
+@pytest.mark.databases("postgres", "trino")
+def test_a_seed_takes_the_types_that_its_tag_names_and_no_text_is_cut(warehouse, tiers):
+    types = 'id="decimal(9,2)" tier="varchar(6)"'
+    assets = warehouse.load(SEED.format(f"column_types {{ {types} }} columns {{ {types} }}"))
+    assert warehouse.run(assets).error == ""
+    tiers.write_text(TIERS + "3,platinum\n")
+    assert '"tier" is too long for varchar(6) in 1 of the rows' in warehouse.run(assets).error
+    assert [(str(id), tier) for id, tier in warehouse.rows("tiers")] == [
+        ("1.00", "gold"),
+        ("2.00", "silver"),
+    ]
+
+
 @pytest.mark.databases("duckdb", "postgres")
 def test_a_reader_does_not_need_the_seeds_file(warehouse, tiers):
     assets = warehouse.load(SEED.format("") + "query: q is tiers -> { aggregate: n is count() }")

@@ -16,7 +16,9 @@ from dagster_malloy.cli.projects.defaults import project_defaults
 from dagster_malloy.cli.wording import WORDING
 from malloy_core.errors import MalloyError
 
-_COMMANDS = "build plan show describe validate test diff prune export ls compile build-manifest"
+_COMMANDS = (
+    "build plan show describe validate test diff prune export ls compile build-manifest import-dbt"
+)
 _EPILOG = """\
 examples:
   dagster-malloy validate

@@ -55,6 +55,7 @@ class Config(Struct, frozen=True):
 
     enabled: bool | None = True
     materialized: str | None = None
+    database: str | None = None
     schema: str | None = None
     meta: dict[str, Any] | None = None
     pre_hook: list[Hook] = field(default_factory=list, name="pre-hook")
@@ -194,6 +195,8 @@ class Owner(Struct, frozen=True):
 
 class Group(Struct, frozen=True):
     name: str
+    package_name: str
+    original_file_path: str
     owner: Owner = Owner()
 
 
@@ -212,12 +215,14 @@ class Fixture(Struct, frozen=True):
 class UnitTest(Struct, frozen=True):
     unique_id: str
     name: str
+    package_name: str
+    original_file_path: str
     given: list[Fixture]
     expect: Fixture
     description: str | None = None
     overrides: dict[str, dict[str, Any] | None] | None = None
     depends_on: DependsOn = DependsOn()
-    """The tested model comes first."""
+    """The tested model."""
     config: Config = Config()
 
 

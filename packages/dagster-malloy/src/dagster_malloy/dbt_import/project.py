@@ -1,5 +1,6 @@
 """What each part of an import is given, and what it hands back."""
 
+import posixpath
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
@@ -23,6 +24,18 @@ class Table:
     """As the database has them. None if dbt has not built the table."""
     kept: str = ""
     """Why dbt goes on building it. Empty for a source, and for what the new project builds."""
+
+    @property
+    def file(self) -> str:
+        return posixpath.join(self.folder, f"{self.name}.sql")
+
+    @property
+    def is_ephemeral(self) -> bool:
+        return self.node.config.materialized == "ephemeral"
+
+    @property
+    def is_snapshot(self) -> bool:
+        return self.node.resource_type == "snapshot"
 
     @property
     def is_ours(self) -> bool:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from msgspec import structs
+
 from dagster_malloy.engine.models import Model
 from dagster_malloy.engine.options import RunOptions
 from dagster_malloy.engine.querying.bound_query import BoundQuery
@@ -100,6 +102,8 @@ class QueryRunner:
         query = self.compiler.compile(
             node, stored, givens, confirm=confirm if ad_hoc else None, rollups=rollups
         )
+        if types := node.definition.options.column_types:
+            query = structs.replace(query, column_types=types)
         return BoundQuery(self.connections.adapter(query.connection), query, query.sql)
 
     def fields(

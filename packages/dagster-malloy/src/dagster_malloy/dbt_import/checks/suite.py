@@ -1,0 +1,197 @@
+"""Gives each of dbt's tests its form: a tag, a call of a macro, a contract or a file."""
+
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from msgspec.structs import replace
+
+from dagster_malloy.dbt_import.checks import structure
+from dagster_malloy.dbt_import.checks.files import fails_for_any_row, only_warns, with_thresholds
+from dagster_malloy.dbt_import.checks.macros import Use, shared_macros, use_of
+from dagster_malloy.dbt_import.checks.rules import Rule, rule_of
+from dagster_malloy.dbt_import.context import Context, Draft
+from dagster_malloy.dbt_import.manifest import Node
+from dagster_malloy.dbt_import.models import add_frozen
+from dagster_malloy.dbt_import.names import Names, folder_of
+from dagster_malloy.dbt_import.placement import Defaults
+from dagster_malloy.dbt_import.project import Note, Output, Table, Topic
+from dagster_malloy.dbt_import.references import Query, translated
+from dagster_malloy.dbt_import.tags import header
+from dagster_malloy.engine.graph.keys import plain_name
+
+_MACROS = "tests/generic"
+_MAX_NAME = 80
+
+
+class Suite:
+    """Adds tags to the drafts of models and sources, by `unique_id`, and writes other checks."""
+
+    def __init__(self, context: Context, drafts: Mapping[str, Draft], defaults: Defaults) -> None:
+        self._context, self._drafts, self._defaults = context, drafts, defaults
+        self._output, self._file_names = Output(), Names()
+        self._queries: dict[str, Query] = {}
+        self._check_names: dict[str, Names] = defaultdict(Names)
+
+    def translate(self) -> Output:
+        context, tests = self._context, list(self._moving())
+        structural = [test for test in tests if structure.reads_no_table(context, test)]
+        rest = [test for test in tests if not structure.reads_no_table(context, test)]
+        rules = self._rules([test for test in rest if self._can_be_a_tag(test)])
+        # `severity` applies to all the tags of a model, so beside others a warning needs a file.
+        strict = {t.attached_node for t in rest if t.unique_id in rules and not only_warns(t)}
+        strict |= {id for id, draft in self._drafts.items() if draft.tags.keys() & _DECLARED}
+        for test in rest:
+            rule, subject = rules.get(test.unique_id), self._subject(test)
+            fits = subject and not (only_warns(test) and subject.node.unique_id in strict)
+            if not (rule and subject and fits and self._declare(subject, rule)):
+                self._write(test)
+            elif only_warns(test):
+                self._drafts[subject.node.unique_id].tags["severity"] = "warn"
+        self._as_contracts(structural)
+        return self._output
+
+    def _moving(self) -> Iterator[Node]:
+        """Yield the tests of what has moved. dbt goes on running the others."""
+        context = self._context
+        for test in context.project.manifest.of_type("test"):
+            inputs = [table.node.unique_id for table in context.inputs_of(test)]
+            if not (self._drafts.keys() & inputs or (self._drafts and not inputs)):
+                continue
+            causes = map(context.tainted.get, [test.unique_id, *(c.id for c in test.extra_ctes)])
+            if cause := next(filter(None, causes), None):
+                self._note(Topic.LEFT_OUT, _safe_name(test), f"This test {cause}.")
+            elif not inputs:
+                self._note(Topic.LEFT_OUT, test.name, "This test names no model or source.")
+            else:
+                if test.config.store_failures:
+                    self._note(Topic.DIFFERENT, _name(test), "Its failing rows are not stored.")
+                yield test
+
+    def _subject(self, test: Node) -> Table | None:
+        """Return the table whose YAML file declares a generic test, if it has moved."""
+        inputs = self._context.inputs_of(test)
+        model = str(test.test_metadata.kwargs.get("model")) if test.test_metadata else ""
+        sources = (t for t in inputs if f"'{t.node.source_name}', '{t.node.name}'" in model)
+        table = self._context.project.tables.get(test.attached_node or "") or next(sources, None)
+        return table if table and table.node.unique_id in self._drafts else None
+
+    def _can_be_a_tag(self, test: Node) -> bool:
+        """A snapshot's tags see only its current rows."""
+        table, is_frozen = self._subject(test), self._context.reaches[test.unique_id].frozen_values
+        is_plain = table and not (table.is_ephemeral or table.is_snapshot or is_frozen)
+        return bool(is_plain and fails_for_any_row(test))
+
+    def _rules(self, tests: list[Node]) -> dict[str, Rule]:
+        context, rules = self._context, dict[str, Rule]()
+        never_null: dict[str, set[str]] = defaultdict(set)
+        uses: dict[str, list[Use]] = defaultdict(list)
+        for test in sorted(tests, key=lambda test: _generic(test) != "not_null"):
+            table = self._subject(test)
+            assert table is not None
+            proved = never_null[table.node.unique_id]
+            if rule := rule_of(context, test, table, proved):
+                rules[test.unique_id] = rule
+                proved |= {rule.value} if rule.tag == "not_null" and not only_warns(test) else set()
+            elif table.is_ours and not context.reaches[test.unique_id].lists_columns:
+                sql = translated(context, test, test.compiled_code or "", parses=False).sql
+                uses[_generic(test)].append(use_of(context, test, table, sql))
+        names = Names()
+        for generic, own in uses.items():
+            for name, text, calls in shared_macros(context, generic, own, names):
+                self._output.files[f"{_MACROS}/{name}.sql"] = f"-- #(dagster) macros\n{text}"
+                for test in (use.test for use in own if use.test.unique_id in calls):
+                    key = "_".join(filter(None, (generic, test.column_name)))
+                    rules[test.unique_id] = Rule("assert_empty", key, calls[test.unique_id])
+        return rules
+
+    def _declare(self, table: Table, rule: Rule) -> bool:
+        """Add a rule to a model's tags, unless they have another for its column."""
+        draft = self._drafts[table.node.unique_id]
+        if rule.key is None:
+            draft.add(rule.tag, rule.value)
+            return True
+        entries, key = draft.tags.setdefault(rule.tag, {}), rule.key
+        if rule.tag.startswith("assert"):
+            # The other tags name their checks `not_null_id` and so on.
+            is_taken = key.startswith(("unique_", "not_null_", "accepted_values_"))
+            key = self._check_names[table.name].take(plain_name(key) + "_where" * is_taken)
+        return bool(entries.setdefault(key, rule.value) == rule.value)
+
+    def _write(self, test: Node) -> None:
+        context, subject = self._context, self._subject(test)
+        query = translated(context, test, test.compiled_code or "")
+        draft = Draft(self._file_names.take(_name(test)), query.sql, {"check": True})
+        # A check that reads several tables blocks the last of them, whichever it names.
+        if (
+            subject
+            and subject.is_ours
+            and not subject.is_ephemeral
+            and len(test.depends_on.nodes) == 1
+        ):
+            draft.tags["check"] = subject.name
+        draft.tags |= {} if query.deps is None else {"deps": query.deps}
+        add_frozen(context, test, draft)
+        folder = folder_of(context.project.manifest, test)
+        owner = subject or context.project.tables.get(test.attached_node or "")
+        folder = posixpath.join(folder, owner.name) if owner else folder
+        for each in with_thresholds(context, test, draft):
+            each.finish(context)
+            file = posixpath.join(folder, f"{each.name}.sql")
+            connection = {"connection": context.project.connection}
+            tags = each.tags | self._defaults.differing(file, connection)
+            self._output.files[file] = f"{header(test.description, tags)}{each.sql}\n"
+            self._output.notes.extend(each.notes)
+
+    def _as_contracts(self, tests: list[Node]) -> None:
+        failing = structure.failing(self._context, tests)
+        for test in tests:
+            table = self._subject(test)
+            if test.unique_id in failing:
+                text = "This test of a table's columns fails in dbt. It fails until you remove it."
+                self._note(Topic.DIFFERENT, _name(test), text)
+                self._write_failure(test)
+            elif (
+                table
+                and table.is_ours
+                and table.columns
+                and not (only_warns(test) or table.is_snapshot)
+            ):
+                contract = {column.name: column.type for column in table.columns}
+                self._drafts[table.node.unique_id].tags.setdefault("columns", contract)
+                self._note(Topic.DIFFERENT, table.name, _CONTRACT.format(_generic(test)))
+            else:
+                self._note(Topic.LEFT_OUT, _name(test), "This test is of a table's columns.")
+
+    def _write_failure(self, test: Node) -> None:
+        """A check belongs to a table that it reads, so this one counts the rows of its own."""
+        table = self._subject(test) or self._context.inputs_of(test)[0]
+        counted = f"(select count(*) as tested_rows from {table.node.relation_name}) as tested"
+        sql = (
+            f"select failures.*\nfrom {counted}\ncross join (\n{test.compiled_code}\n) as failures"
+        )
+        self._write(replace(test, compiled_code=sql))
+
+    def _note(self, topic: Topic, subject: str, text: str) -> None:
+        self._output.notes.append(Note(topic, subject, text))
+
+
+_DECLARED = {"unique", "not_null", "assert", "references"}
+_CONTRACT = "The tag `columns`, a contract on all its columns, replaces its `{}` tests."
+
+
+def _generic(test: Node) -> str:
+    return test.test_metadata.name if test.test_metadata else ""
+
+
+def _name(test: Node) -> str:
+    """dbt names a generic test after all its arguments."""
+    name = plain_name(test.name)
+    return name if len(name) <= _MAX_NAME else _safe_name(test)[:_MAX_NAME]
+
+
+def _safe_name(test: Node) -> str:
+    """Return a name with no argument in it."""
+    owner = (test.attached_node or "").rpartition(".")[2]
+    parts = (_generic(test), owner, test.column_name) if test.test_metadata else (test.name,)
+    return plain_name("_".join(filter(None, parts)))

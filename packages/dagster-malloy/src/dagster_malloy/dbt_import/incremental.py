@@ -1,0 +1,250 @@
+"""Reads what an incremental model does in a later run, and says it in tags."""
+
+import re
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+from jinja2 import StrictUndefined, TemplateError
+from jinja2.sandbox import SandboxedEnvironment
+from sqlglot import exp
+
+from dagster_malloy.dbt_import.columns import key_columns, one_or_several
+from dagster_malloy.dbt_import.context import Context
+from dagster_malloy.dbt_import.names import column_named
+from dagster_malloy.dbt_import.project import Table
+from dagster_malloy.dbt_import.sql_text import tokens_of
+from dagster_malloy.dbt_import.tags import Tags
+from malloy_core.project.sql_blocks import parse
+
+MATERIALIZATIONS = ("view", "table", "ephemeral", "incremental", "seed", "snapshot")
+"""Those that have a counterpart."""
+
+_BLOCK = re.compile(
+    r"\{%-?\s*if\s+\(?\s*(?:dbt\.)?is_incremental\(\s*\)\s*\)?\s*-?%\}(.*?)\{%-?\s*endif\s*-?%\}",
+    re.DOTALL,
+)
+_THIS = "_this_"
+_STRATEGIES = ("append", "merge", "delete+insert", "insert_overwrite", "microbatch")
+_UNITS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 7 * 86400}
+_UNITS |= {"month": 31 * 86400, "quarter": 92 * 86400, "year": 366 * 86400}
+_EARLIER = exp.Sub, exp.DateSub, exp.DatetimeSub, exp.TimestampSub
+_LATER = exp.Add, exp.DateAdd, exp.DatetimeAdd, exp.TimestampAdd, exp.TsOrDsAdd
+_SAME_TIME = exp.Paren, exp.Subquery, exp.Coalesce, exp.Cast, exp.Date, exp.Timestamp
+
+
+@dataclass(frozen=True)
+class Merge:
+    """How a table keeps its rows here. With no tags, it cannot."""
+
+    tags: Tags = field(default_factory=dict)
+    doubt: str = ""
+    """What was not understood, as in "its strategy is custom"."""
+
+
+@dataclass(frozen=True)
+class _Start:
+    """A later run takes the rows from a column's highest value on, less a time or a number."""
+
+    column: str
+    time: timedelta = timedelta()
+    number: float = 0
+
+
+class _UnclearError(Exception):
+    """Its message is a `Merge.doubt`."""
+
+
+def keeps_rows(context: Context, table: Table) -> bool:
+    """Tell whether a model is incremental, under dbt's materialization or one of the project's."""
+    node = table.node
+    if (kind := node.config.materialized or "view") in MATERIALIZATIONS:
+        return kind == "incremental"
+    asks = context.reaches[node.unique_id].is_incremental
+    return bool(asks or node.config.unique_key or re.search("incremental|insert|append", kind))
+
+
+def split(template: str) -> tuple[list[str], str]:
+    """Return the bodies of the blocks `{% if is_incremental() %}`, and the rest."""
+    template = re.sub(r"\{#.*?#\}", "", template, flags=re.DOTALL)
+    return _BLOCK.findall(template), _BLOCK.sub("", template)
+
+
+def merge_of(context: Context, table: Table) -> Merge:
+    """Return the tags of an incremental model. Its table must be able to be adopted under them."""
+    config = table.node.config
+    appends = not config.unique_key or context.adapter.kind == "trino"
+    strategy = config.incremental_strategy or ("append" if appends else "merge")
+    named = [] if strategy in ("append", "insert_overwrite") else key_columns(context, table)
+    key = named if named and not _repeats(context, table, named) else []
+    try:
+        start = _start(context, table, strategy)
+        if start and _has_null(context, table, start.column):
+            raise _UnclearError(f"its watermark `{start.column}` is null in some rows")
+        # Such a key only says which periods to replace, as a watermark does.
+        by_period = (
+            strategy in ("append", "insert_overwrite", "microbatch") or not config.unique_key
+        )
+        if not (key or (start and (by_period or named == [start.column]))):
+            what = "`unique_key` does not identify its rows" if config.unique_key else ""
+            raise _UnclearError(f"its {what or 'later runs add rows by no watermark'}")
+    except _UnclearError as error:
+        return _merge(table, None, key, str(error))
+    tags = _merge(table, start, key, "").tags
+    if start and (lookback := _lookback(context, table, start)):
+        tags["lookback"] = lookback
+    return Merge(tags)
+
+
+def without_watermark(table: Table, merge: Merge, doubt: str) -> Merge:
+    """Return what is left of a merge whose watermark a build would refuse."""
+    key = merge.tags.get("merge_key", [])
+    return _merge(table, None, [key] if isinstance(key, str) else key, doubt)
+
+
+def _merge(table: Table, start: _Start | None, key: list[str], doubt: str) -> Merge:
+    if not (start or key):
+        return Merge({}, doubt)
+    tags: Tags = {"refresh": "incremental"}
+    tags |= {"watermark": start.column} if start else {}
+    tags |= {"merge_key": one_or_several(key)} if key else {}
+    # In dbt, an edit to the SQL never rebuilds the table.
+    tags |= {"lookback": None, "on_change": "keep"}
+    tags |= {"full_refresh": False} if table.node.config.full_refresh is False else {}
+    return Merge({name: value for name, value in tags.items() if value is not None}, doubt)
+
+
+def _start(context: Context, table: Table, strategy: str) -> _Start | None:
+    """Return where a later run starts, or None if it takes all the rows."""
+    node, config = table.node, table.node.config
+    if config.materialized != "incremental" or strategy not in _STRATEGIES:
+        raise _UnclearError("its materialization or strategy is custom")
+    for (
+        name
+    ) in "incremental_predicates predicates merge_update_columns merge_exclude_columns".split():  # noqa: SIM905
+        if getattr(config, name):
+            raise _UnclearError(f"it has `{name}`")
+    blocks, rest = split(node.raw_code or "")
+    others = context.templates.of_value(rest)
+    unclear = _UnclearError("its `is_incremental()` logic is not a filter on a watermark")
+    if others.is_incremental or others.asks_for_command or "model.batch" in others.words:
+        raise unclear
+    if strategy == "microbatch" and not blocks:
+        column = column_named(context.adapter, table, config.event_time)
+        if not (column and config.batch_size in _UNITS):
+            raise _UnclearError("its `event_time` is not one of its columns")
+        # dbt goes back to the beginning of a batch.
+        batches = int(config.lookback or 0) + 1
+        return _Start(column, timedelta(seconds=batches * _UNITS[config.batch_size]))
+    starts = {_filter(context, table, block) for block in blocks}
+    if len(starts) > 1 or None in starts:
+        raise unclear
+    start = next(iter(starts), None)
+    if strategy == "insert_overwrite" and not (
+        start and start.column == _partition(context, table)
+    ):
+        raise _UnclearError("it overwrites partitions that no watermark finds")
+    return start
+
+
+def _partition(context: Context, table: Table) -> str | None:
+    given = table.node.config.partition_by
+    name = given.get("field") if isinstance(given, dict) else None
+    return column_named(context.adapter, table, name) if name else None
+
+
+def _filter(context: Context, table: Table, block: str) -> _Start | None:
+    """Read a block of the form `WHERE x >= (SELECT MAX(x) FROM {{ this }})`."""
+    sql = _rendered(block)
+    if partition := _partition(context, table):
+        sql = sql.replace("_dbt_max_partition", f"(SELECT MAX({partition}) FROM {_THIS})")
+    tokens = tokens_of(sql, context.dialect)
+    if len(tokens) < 2 or tokens[0].text.lower() not in ("where", "and"):
+        return None
+    query = parse(f"SELECT {sql[tokens[1].start :]}", context.dialect)
+    is_lone = query and len(query.selects) == len(list(query.iter_expressions())) == 1
+    condition = query.selects[0].unnest() if query and is_lone else None
+    if not isinstance(condition, exp.GT | exp.GTE | exp.LT | exp.LTE):
+        return None
+    sides = condition.left, condition.right
+    value, bound = sides if isinstance(condition, exp.GT | exp.GTE) else sides[::-1]
+    start = _highest(bound)
+    column = start and column_named(context.adapter, table, start.column)
+    if start and column and _feeds(context, table, value, column):
+        return _Start(column, start.time, start.number)
+    return None
+
+
+def _rendered(block: str) -> str:
+    """Render the little Jinja that such a filter usually has. Return nothing if it has more."""
+
+    def dateadd(datepart: str, interval: int, from_date_or_timestamp: str) -> str:
+        return f"({from_date_or_timestamp} + INTERVAL '{interval}' {datepart})"
+
+    names: dict[str, Any] = {"this": _THIS, "dateadd": dateadd, "dbt": {"dateadd": dateadd}}
+    try:
+        return SandboxedEnvironment(undefined=StrictUndefined).from_string(block).render(names)
+    except (TemplateError, TypeError):
+        return ""
+
+
+def _highest(bound: exp.Expr) -> _Start | None:
+    if isinstance(bound, _SAME_TIME):
+        return _highest(bound.this)
+    if isinstance(bound, exp.Select):
+        source = bound.args.get("from_")
+        is_plain = len(list(bound.iter_expressions())) == 2 and source and source.name == _THIS
+        return _highest(bound.selects[0].unalias()) if is_plain else None
+    if isinstance(bound, exp.Max):
+        inner = bound.this
+        while isinstance(inner, _SAME_TIME):
+            inner = inner.this
+        return _Start(inner.this.sql()) if isinstance(inner, exp.Column) else None
+    if not isinstance(bound, _EARLIER + _LATER) or not (start := _highest(bound.this)):
+        return None
+    step = bound.expression
+    unit = (step.text("unit") or bound.text("unit")).lower().removesuffix("s")
+    written = (step.this if isinstance(step, exp.Interval) else step).sql().strip("'")
+    if not re.fullmatch(r"-?\d+(\.\d+)?", written) or (unit and unit not in _UNITS):
+        return None
+    if (back := float(written) * (1 if isinstance(bound, _EARLIER) else -1)) < 0:
+        return None
+    if unit:
+        return _Start(start.column, start.time + timedelta(seconds=back * _UNITS[unit]))
+    return _Start(start.column, start.time, start.number + back)
+
+
+def _feeds(context: Context, table: Table, value: exp.Expr, watermark: str) -> bool:
+    """Tell whether a filtered value is what the watermark column is computed from, row by row."""
+
+    def inputs(expression: exp.Expr) -> set[str]:
+        return {column.name.casefold() for column in expression.find_all(exp.Column)}
+
+    query = parse(table.node.compiled_code or "", context.dialect)
+    aliases = query.find_all(exp.Alias) if query else ()
+    own = [each.this for each in aliases if each.alias.casefold() == watermark.casefold()]
+    if not query or value.find(*_EARLIER, *_LATER) or any(e.find(exp.AggFunc) for e in own):
+        return False
+    return inputs(value) in ({watermark.casefold()}, *map(inputs, own))
+
+
+def _lookback(context: Context, table: Table, start: _Start) -> str:
+    column = context.adapter.column_in(table.columns or (), start.column)
+    is_date = column and context.adapter.family(column) == "date"
+    seconds = round((start.time + timedelta(days=start.number if is_date else 0)).total_seconds())
+    if not seconds:
+        return f"{start.number:g}" if start.number else ""
+    unit = next(u for u in ("day", "hour", "minute", "second") if seconds % _UNITS[u] == 0)
+    count = seconds // _UNITS[unit]
+    return f"{count} {unit}{'s' * (count > 1)}"
+
+
+def _repeats(context: Context, table: Table, key: list[str]) -> bool:
+    listed = ", ".join(map(context.adapter.quote, key))
+    repeated = f"SELECT 1 FROM {table.path} GROUP BY {listed} HAVING COUNT(*) > 1"
+    return table.columns is not None and context.has_rows(repeated)
+
+
+def _has_null(context: Context, table: Table, column: str) -> bool:
+    nulls = f"SELECT 1 FROM {table.path} WHERE {context.adapter.quote(column)} IS NULL"
+    return table.columns is not None and context.has_rows(nulls)

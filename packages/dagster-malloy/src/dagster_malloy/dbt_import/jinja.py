@@ -1,0 +1,174 @@
+"""What the Jinja of a node can reach, through macros and variables. Nothing here renders it."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from jinja2 import Environment, TemplateSyntaxError
+
+from dagster_malloy.dbt_import.manifest import Macro, Manifest, Node
+from malloy_core.project.graph import in_order
+
+_QUERIES = {"run_query", "statement", "load_result", "adapter.execute"}
+_CLOCK = {"run_started_at", "datetime.now", "datetime.utcnow", "datetime.today", "date.today"}
+_COLUMN_LISTS = {"get_columns_in_relation", "get_columns_in_query", "get_column_schema_from_query"}
+_LOOKUPS = {"get_relation", "load_relation", "load_cached_relation", "graph.nodes", "graph.sources"}
+_COMMAND = {"flags.WHICH", "flags.FULL_REFRESH", "should_full_refresh", "invocation_args_dict"}
+_PUBLIC_TARGET = "name profile_name type threads schema dataset database dbname project catalog"
+_OPAQUE = {*_COLUMN_LISTS, *_LOOKUPS, "is_incremental"}
+"""dbt's own macros whose queries read only the catalog."""
+_ANY_VARIABLE = "*"
+_LEXER = Environment()
+
+
+@dataclass(frozen=True)
+class Reach:
+    """The words of some templates, and of all that they call."""
+
+    words: frozenset[str] = frozenset()
+    """Each name, and each pair of names with a dot between."""
+    variables: frozenset[str] = frozenset()
+
+    def __or__(self, other: "Reach") -> "Reach":
+        return Reach(self.words | other.words, self.variables | other.variables)
+
+    @property
+    def secret(self) -> str:
+        """What it reads that may be a secret. A profile's values often come from `env_var`."""
+        settings = (word for word in self.words if word.startswith("target."))
+        private = sorted(s for s in settings if s.partition(".")[2] not in _PUBLIC_TARGET.split())
+        return "env_var" if "env_var" in self.words else "".join(private[:1])
+
+    @property
+    def frozen_values(self) -> list[str]:
+        """Where it took values from that would be others on another day, or in another target."""
+        sources = {
+            "run_query": _QUERIES,
+            "the clock": _CLOCK,
+            "target.name": {"target.name", "target.profile_name"},
+            "invocation_id": {"invocation_id"},
+        }
+        return [source for source, words in sources.items() if words & self.words]
+
+    @property
+    def lists_columns(self) -> bool:
+        return bool(_COLUMN_LISTS & self.words)
+
+    @property
+    def looks_up_tables(self) -> bool:
+        return bool(_LOOKUPS & self.words)
+
+    @property
+    def asks_for_command(self) -> bool:
+        """Whether it can tell `dbt compile` from `dbt run`."""
+        return bool(_COMMAND & self.words)
+
+    @property
+    def is_incremental(self) -> bool:
+        return "is_incremental" in self.words
+
+    @property
+    def named_variables(self) -> list[str]:
+        return sorted(self.variables - {_ANY_VARIABLE})
+
+
+@cache
+def words_of(template: str) -> Reach:
+    """Return what one template names itself, outside its comments and its SQL."""
+    try:
+        lexed = _LEXER.lex(template)
+        tokens = [(kind, text) for _, kind, text in lexed if kind in ("name", "string", "operator")]
+    except TemplateSyntaxError:  # Such as a description with a stray brace.
+        return Reach(frozenset(re.findall(r"\w+", template)))
+    words, variables = set(), set()
+    texts = [text for _, text in tokens] + [""] * 3
+    for index, (kind, text) in enumerate(tokens):
+        first, second, third = texts[index + 1 : index + 4]
+        if kind == "string" and "env_var(" in text:
+            words.add("env_var")
+        elif kind == "name":
+            words.add(text)
+            if first in (".", "["):
+                words.add(f"{text}.{second.strip(chr(34) + chr(39))}")
+            if text == "var" and first == "(":
+                is_literal = second.startswith(("'", '"')) and third in ",)"
+                variables.add(second[1:-1] if is_literal else _ANY_VARIABLE)
+    return Reach(frozenset(words), frozenset(variables))
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """Yield each text in a value from YAML, keys included. An alias is followed once."""
+    waiting, seen = [value], set()
+    while waiting:
+        if isinstance(item := waiting.pop(), str):
+            yield item
+        elif isinstance(item, dict | list) and id(item) not in seen:
+            seen.add(id(item))
+            waiting += [*item, *item.values()] if isinstance(item, dict) else item
+
+
+class Templates:
+    """The macros and variables of a project. `variables` has each value that a name is given."""
+
+    def __init__(self, manifest: Manifest, variables: Mapping[str, list[Any]]) -> None:
+        self._macros, self._variables = manifest.macros, variables
+        self._adapter = manifest.metadata.adapter_type
+        self._built_in = ("dbt", f"dbt_{self._adapter}", "dbt_postgres")
+        self._named: dict[str, list[str]] = {}
+        for macro in manifest.macros.values():
+            if macro.package_name not in self._built_in:
+                self._named.setdefault(macro.name, []).append(macro.unique_id)
+        self._of_macro = cache(self._macro_reach)
+
+    def of_node(self, node: Node) -> Reach:
+        """Return what went into a node's compiled SQL. Its hooks did not."""
+        templates = [node.raw_code or ""]
+        if node.test_metadata:
+            given = [node.test_metadata.kwargs, node.unrendered_config, node.config.where]
+            # dbt puts the braces around an argument such as `ref('orders')` itself.
+            templates += (re.sub(r"^\s*\w+\(.*\)\s*$", r"{{\g<0>}}", t) for t in texts_in(given))
+        hooks = " ".join(hook.sql for hook in node.config.pre_hook + node.config.post_hook)
+        in_hooks = words_of(hooks).words - words_of(templates[0]).words
+        called = (id for id in node.depends_on.macros if id.rpartition(".")[2] not in in_hooks)
+        return self._from(templates, called)
+
+    def of_value(self, value: Any) -> Reach:
+        """Return what the texts in a value from YAML reach."""
+        return self._from([text for text in texts_in(value) if "{" in text], ())
+
+    def _from(self, templates: Iterable[str], macros: Iterable[str]) -> Reach:
+        found, waiting, seen = Reach(), list(templates), set[str]()
+        for id in macros:
+            found |= self._of_macro(id)
+        while waiting:
+            found |= (own := words_of(waiting.pop()))
+            for id in self._called(own):
+                found |= self._of_macro(id)
+            names = self._variables if _ANY_VARIABLE in found.variables else found.variables
+            for name in {*names} - seen:
+                seen.add(name)
+                waiting += (text for text in texts_in(self._variables.get(name)) if "{" in text)
+        return found
+
+    def _called(self, reach: Reach) -> list[str]:
+        """dbt lists the macros that a template calls, but not those that it only names."""
+        prefixes = ("", "default__", f"{self._adapter}__")
+        names = (prefix + word for word in reach.words for prefix in prefixes)
+        return [id for name in names for id in self._named.get(name, ())]
+
+    def _macro_reach(self, root: str) -> Reach:
+        found = Reach()
+        for macro in filter(None, map(self._macros.get, in_order([root], self._calls))):
+            is_opaque = self._is_opaque(macro)
+            found |= Reach(frozenset([macro.name])) if is_opaque else words_of(macro.macro_sql)
+        return found
+
+    def _calls(self, id: str) -> list[str]:
+        if (macro := self._macros.get(id)) is None or self._is_opaque(macro):
+            return []
+        return [*macro.depends_on.macros, *self._called(words_of(macro.macro_sql))]
+
+    def _is_opaque(self, macro: Macro) -> bool:
+        return macro.package_name in self._built_in and macro.name in _OPAQUE | _QUERIES

@@ -1,0 +1,150 @@
+"""The SQL and tags of one model, seed or snapshot, but for its tests."""
+
+from collections.abc import Iterator
+
+from dagster_malloy.dbt_import.columns import columns_named, one_or_several
+from dagster_malloy.dbt_import.context import Context, Draft
+from dagster_malloy.dbt_import.contracts import add_contract
+from dagster_malloy.dbt_import.incremental import MATERIALIZATIONS, Merge
+from dagster_malloy.dbt_import.manifest import Config, Node
+from dagster_malloy.dbt_import.names import column_named
+from dagster_malloy.dbt_import.project import Note, Table, Topic
+from dagster_malloy.dbt_import.references import translated
+from dagster_malloy.dbt_import.secrets import has_password
+from dagster_malloy.dbt_import.snapshots import add_snapshot
+from dagster_malloy.dbt_import.sql_text import as_subquery, created_from, fixed_texts, squeezed
+
+_HANDLED = {
+    *Config.__struct_encode_fields__,
+    *("alias", "tags", "group", "target_schema", "target_database", "pre_hook", "post_hook"),
+    *("docs", "persist_docs", "quoting", "quote_columns", "on_schema_change", "access", "fast"),
+} - {"partition_by"}
+"""The settings that are carried over, or that mean nothing here."""
+
+
+def add_query(context: Context, table: Table, draft: Draft, merge: Merge | None) -> None:
+    """Write the query of a model or snapshot, and the tags that say how its rows are kept."""
+    node = table.node
+    query = translated(context, node, _built_with(context, table, draft))
+    draft.sql = query.sql
+    if table.is_snapshot:
+        add_snapshot(context, table, draft)
+    if merge:
+        draft.tags |= merge.tags
+        _add_beginning(context, table, draft)
+    if merge and merge.doubt:
+        draft.reviews.append(f"is incremental, and {merge.doubt}, so each run merges all its rows")
+    if query.deps is not None:
+        draft.tags["deps"] = query.deps
+        draft.note(Topic.DIFFERENT, "Its SQL cannot be parsed, so `deps` lists what it reads.")
+    add_contract(context, table, draft)
+    add_frozen(context, node, draft)
+
+
+def add_frozen(context: Context, node: Node, draft: Draft) -> None:
+    """Say what Jinja computed on the day that dbt compiled."""
+    reach = context.reaches[node.unique_id]
+    if sources := reach.frozen_values:
+        draft.reviews.append(
+            f"holds values that dbt took from {' and '.join(sources)} as it compiled"
+        )
+    if reach.lists_columns:
+        draft.note(Topic.FIXED, "It lists the columns that its inputs had when dbt compiled it.")
+    elif reach.looks_up_tables:
+        draft.note(Topic.FIXED, "Its SQL is for the tables that existed when dbt compiled it.")
+    text = "The SQL holds the value that this `var` had."
+    draft.notes += (Note(Topic.FIXED, name, text) for name in reach.named_variables)
+
+
+def add_settings(context: Context, table: Table, draft: Draft) -> None:
+    """Add the name and layout of a model's table, and say which settings have no counterpart."""
+    node, adapter, config = table.node, context.adapter, table.node.config
+    if not table.is_ephemeral:
+        draft.tags |= {"table": node.alias} if node.alias not in (None, table.name) else {}
+        built = adapter.name_parts(node.relation_name or "")[-2:]
+        wanted = [adapter.stored_name(name or "") for name in (node.schema, node.alias)]
+        if list(map(adapter.column_key, built)) != list(map(adapter.column_key, wanted)):
+            draft.reviews.append(
+                f"is built as `{'.'.join(wanted)}`, since names here have the database's own case. "
+                "Point its other readers there"
+            )
+    if (kind := config.materialized or "view") not in MATERIALIZATIONS:
+        draft.reviews.append(f"has the materialization `{kind}`, and is now a table")
+    extras = {
+        "pre-hook": config.pre_hook,
+        "post-hook": config.post_hook,
+        "sql_header": config.sql_header,
+    }
+    draft.reviews += (f"has a {name}, which is not run" for name, has in extras.items() if has)
+    lost = [name for name in node.unrendered_config if name not in _HANDLED]
+    if kind not in ("view", "ephemeral"):
+        lost += _add_layout(context, table, draft)
+    for name in (name for name in lost if node.unrendered_config.get(name, True)):
+        draft.note(Topic.LEFT_OUT, f"Its setting `{name}` has no counterpart.")
+
+
+def add_descriptions(context: Context, table: Table, draft: Draft) -> None:
+    """Describe the columns that the table has."""
+    if table.is_ephemeral:
+        return
+    added = [draft.tags.get("valid_from"), draft.tags.get("valid_to")]
+    for column in table.node.columns.values():
+        text, name = (
+            (column.description or "").strip(),
+            column_named(context.adapter, table, column.name),
+        )
+        if text and name and name not in added:
+            draft.tags.setdefault("descriptions", {})[name] = text
+        elif text and not name:
+            subject = f"{table.name}.{column.name}"
+            draft.notes.append(Note(Topic.LEFT_OUT, subject, "It is described, but is no column."))
+
+
+def _add_layout(context: Context, table: Table, draft: Draft) -> Iterator[str]:
+    """Yield the settings that cannot be carried over."""
+    config = table.node.config
+    for name, given in (("cluster_by", config.cluster_by), ("sort", config.sort)):
+        if columns := columns_named(context, table, given):
+            draft.tags["cluster_by"] = columns
+        elif given:
+            yield name
+    for index in config.indexes if isinstance(config.indexes, list) else ():
+        settings = index if isinstance(index, dict) else {}
+        if columns := columns_named(context, table, settings.get("columns")):
+            draft.add("indexes", one_or_several(columns))
+            if settings.get("unique"):
+                draft.add("unique", one_or_several(columns))
+        if not columns or settings.get("type") not in (None, "btree"):
+            yield "indexes"
+
+
+def _add_beginning(context: Context, table: Table, draft: Draft) -> None:
+    config = table.node.config
+    if config.incremental_strategy == "microbatch" and config.begin:
+        # dbt builds the whole batch that `begin` is in.
+        digits = {"year": 4, "month": 7, "hour": 13}.get(config.batch_size, 10)
+        start = str(config.begin).replace("T", " ")[:digits]
+        start += "0000-01-01 00:00:00"[len(start) : 19 if digits > 10 else 10]
+        rows, first = as_subquery(draft.sql, context.dialect), context.adapter.literal(start)
+        first = f"timestamp {first}" if context.adapter.kind == "trino" else first
+        draft.sql = f"select *\nfrom {rows} as batches\nwhere {config.event_time} >= {first}"
+
+
+def _built_with(context: Context, table: Table, draft: Draft) -> str:
+    """Return a model's SQL. Some models write a placeholder unless dbt runs them."""
+    node, compiled = table.node, table.node.compiled_code or ""
+    reach = context.reaches[node.unique_id]
+    if not (reach.asks_for_command and reach.frozen_values):
+        if "flags.WHICH" in (node.raw_code or ""):
+            draft.reviews.append("asks which dbt command is running, and has the SQL for `compile`")
+        return compiled
+    ran = ""
+    if node.config.materialized in ("table", "view"):
+        ran = created_from(context.folder.last_run(node), context.dialect)
+    names = [each.node.relation_name or "" for each in context.inputs_of(node)]
+    needed = [*fixed_texts(node.raw_code or ""), *(squeezed(n) for n in names if n in compiled)]
+    text = squeezed(ran)
+    if ran and all(part in text for part in needed) and not has_password(ran):
+        return ran
+    draft.reviews.append("asks which dbt command is running, and has the SQL for `compile`")
+    return compiled

@@ -1,0 +1,154 @@
+"""Turns the names of tables in dbt's compiled SQL into those that a SQL model uses."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from sqlglot import TokenType
+
+from dagster_malloy.dbt_import.asset_keys import key_of
+from dagster_malloy.dbt_import.context import Context
+from dagster_malloy.dbt_import.manifest import Node
+from dagster_malloy.dbt_import.names import spelled
+from dagster_malloy.dbt_import.project import Table
+from dagster_malloy.dbt_import.sql_text import (
+    Edit,
+    dotted_names,
+    edited,
+    text_of,
+    tidy,
+    tokens_of,
+    without_ephemerals,
+)
+from dagster_malloy.dbt_import.tables import short_path
+from malloy_core.project.sql_blocks import dialects_for, parse, tables_in
+from malloy_core.project.table_names import parse_table_name, quote_file
+
+
+@dataclass(frozen=True)
+class Query:
+    sql: str
+    deps: list[str] | None = None
+    """If the SQL cannot be parsed, all that it reads, for the tag `deps`."""
+
+
+@dataclass(frozen=True)
+class _Mention:
+    start: int
+    end: int
+    table: Table | None
+    """Set if it can be read by its model's name."""
+    path: str
+    """Its table's name. An ephemeral model has none."""
+    is_qualifier: bool
+
+
+def translated(context: Context, node: Node, compiled: str, *, parses: bool = True) -> Query:
+    """Return a node's SQL, tidied, with each `ref` as a bare name where that is safe.
+
+    Without `parses`, the caller knows that SQL of this form can be parsed.
+    """
+    tables, dialect = context.project.tables, context.dialect
+    sql, ephemerals = compiled, dict[str, str]()
+    if all(cte.id in tables and tables[cte.id].is_ours for cte in node.extra_ctes):
+        sql, ephemerals = without_ephemerals(node, compiled)
+    sql = tidy(sql, node.raw_code or "", dialect)
+    mentions = list(_mentions(context, node, sql, ephemerals))
+    hidden = _hidden(context, sql, mentions)
+    if any(each.table and each.table.name in hidden and not each.path for each in mentions):
+        sql = tidy(compiled, node.raw_code or "", dialect)  # It keeps dbt's CTEs.
+        mentions = list(_mentions(context, node, sql, {}))
+        hidden = _hidden(context, sql, mentions)
+    result = edited(sql, [*_edits(context, mentions, hidden), *_files(context, sql)])
+    if not parses or any(parse(result, each) for each in dialects_for(context.project.connection)):
+        return Query(result)
+    sql = tidy(compiled, node.raw_code or "", dialect)
+    mentions = list(_mentions(context, node, sql, {}))
+    result = edited(sql, [*((m.start, m.end, m.path) for m in mentions), *_files(context, sql)])
+    read = (table for table in _all_inputs(context, node) if not table.is_ephemeral)
+    deps = (t.name if t.is_ours else "/".join(key_of(context.project, t)) for t in read)
+    return Query(result, list(dict.fromkeys(deps)))
+
+
+def bare_name(context: Context, table: Table) -> str:
+    """Return a model's name as SQL. Its case makes no difference."""
+    bare = spelled(context.adapter, context.adapter.stored_name(table.name))
+    return table.name if bare.casefold() == table.name.casefold() else bare
+
+
+def _all_inputs(context: Context, node: Node) -> list[Table]:
+    inner = (context.project.tables.get(cte.id) for cte in node.extra_ctes)
+    nodes = [node, *(table.node for table in inner if table)]
+    return [table for each in nodes for table in context.inputs_of(each)]
+
+
+def _mentions(
+    context: Context, node: Node, sql: str, ephemerals: dict[str, str]
+) -> Iterator[_Mention]:
+    inputs = {table.node.unique_id for table in _all_inputs(context, node)}
+    for parts in dotted_names(sql, context.dialect):
+        first = parts[0]
+        if id := ephemerals.get(first.text):
+            yield _Mention(
+                first.start, first.end + 1, context.project.tables[id], "", bool(parts[1:])
+            )
+            continue
+        for count, last in enumerate(parts[:3], 1):
+            if "." not in (text := text_of(sql, first, last)):
+                continue
+            if len(key := context.relation_key(text)) != 3:
+                continue
+            known = context.by_relation.get(key, [])
+            # A snapshot's name means its current rows, and `ref` its whole history.
+            models = (t for t in known if t.is_ours and not t.is_snapshot)
+            table = next((t for t in models if t.node.unique_id in inputs), None)
+            if known or key[:2] in context.schemas:
+                path = short_path(
+                    context.adapter, context.adapter.name_parts(text), context.database
+                )
+                own = next((each.path for each in known if each.is_ours), path)
+                yield _Mention(first.start, last.end + 1, table, own, count < len(parts))
+            break
+
+
+def _edits(context: Context, mentions: list[_Mention], hidden: set[str]) -> Iterator[Edit]:
+    for each in mentions:
+        is_bare = each.table and each.table.name not in hidden
+        yield (
+            each.start,
+            each.end,
+            bare_name(context, each.table) if each.table and is_bare else each.path,
+        )
+
+
+def _hidden(context: Context, sql: str, mentions: list[_Mention]) -> set[str]:
+    """Return the models whose bare names would change the meaning of this SQL."""
+    models = {each.table.name.casefold(): each.table for each in mentions if each.table}
+    starts = {each.start for each in mentions}
+    others = [p for p in dotted_names(sql, context.dialect) if p[0].start not in starts]
+    qualifiers = {parts[0].text.casefold() for parts in others if parts[1:]}
+    # `FROM shop.orders_v2` lets a column be `orders_v2.id`, whatever the model is called.
+    renamed = (t for name, t in models.items() if (t.node.alias or name).casefold() != name)
+    hidden = {t.name for t in renamed if t.path and (t.node.alias or "").casefold() in qualifiers}
+    if not models.keys() & {parts[0].text.casefold() for parts in others}:
+        return hidden
+    edits, places, shift = list(_edits(context, mentions, hidden)), {}, 0
+    for each, (start, end, text) in zip(mentions, edits, strict=True):
+        if each.table and not each.is_qualifier:
+            places[start + shift] = each.table.name
+        shift += len(text) - (end - start)
+    reads, _ = tables_in(edited(sql, edits), context.project.connection)
+    return hidden | {places[start] for start in places.keys() - {read.span[0] for read in reads}}
+
+
+def _files(context: Context, sql: str) -> Iterator[Edit]:
+    """DuckDB finds a file from dbt's folder, and the new project from its own."""
+    root = context.folder.root
+    for token in tokens_of(sql, context.dialect) if context.adapter.kind == "duckdb" else ():
+        is_text = token.token_type is TokenType.STRING and len(token.text) < 256
+        if is_text and (name := parse_table_name(token.text)).is_local_file and "." in token.text:
+            path = Path(name.file or "")
+            if not path.is_absolute() and "**" not in path.name and any(root.glob(str(path))):
+                moved = Path(os.path.relpath(root / path, context.output)).as_posix()
+                yield token.start, token.end + 1, quote_file(moved)

@@ -1,0 +1,163 @@
+"""IMPORT.md: what needs a look, what was not carried over, and what to run next."""
+
+import json
+import os
+import re
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from dagster_malloy.dbt_import.asset_keys import shares_graph
+from dagster_malloy.dbt_import.context import Context
+from dagster_malloy.dbt_import.project import DbtProject, Note, Topic
+from dagster_malloy.engine.progress import counted
+
+REPORT = "IMPORT.md"
+_INTRODUCTIONS = {
+    Topic.KEPT: "The new project reads their tables. Their tests stay in dbt too.",
+    Topic.UNBUILT: "Their columns are unknown, so the names in their tags could not be confirmed.",
+    Topic.FIXED: "Jinja computed these when dbt compiled. To change one, edit the SQL.",
+}
+_BESIDE_DBT = """\
+To run both in Dagster as one graph, install `dagster-dbt` and dbt's adapter, and replace the last
+line of `definitions.py`. The asset keys there are those of dagster-dbt's default translator.
+
+```python
+from dagster_dbt import DbtCliResource, dbt_assets
+
+DBT_PROJECT = Path(__file__).parent / {project}
+
+
+@dbt_assets(manifest=Path(__file__).parent / {manifest}, {selection})
+def dbt_models(context: dg.AssetExecutionContext, dbt: DbtCliResource):
+    yield from dbt.cli(["build"], context=context).stream()
+
+
+defs = dg.Definitions(
+    assets=[assets, dbt_models],
+    resources={{"malloy": MalloyResource(), "dbt": DbtCliResource(DBT_PROJECT)}},
+)
+```
+"""
+
+
+def left_behind(project: DbtProject) -> Iterator[Note]:
+    """Yield a note for each thing in the manifest that is neither a table nor a test."""
+    manifest = project.manifest
+    if not any(table.is_ours for table in project.tables.values()):
+        return
+    for node in manifest.of_type("operation"):
+        yield Note(Topic.LEFT_OUT, node.name, "This hook of the whole run is not run.")
+    for node in manifest.of_type("analysis"):
+        yield Note(Topic.LEFT_OUT, node.name, "An analysis builds nothing.")
+    for node in manifest.functions.values():
+        yield Note(Topic.LEFT_OUT, node.name, "Only dbt creates this function. SQL still calls it.")
+    for exposure in manifest.exposures.values():
+        text = "An exposure. Declare it in Dagster, as an `AssetSpec` with `deps`."
+        yield Note(Topic.LEFT_OUT, exposure.name, text)
+    for id in manifest.disabled or ():
+        kind, _, name = id.split(".", 2)
+        if kind != "test" and id not in project.tables:
+            yield Note(Topic.LEFT_OUT, name, "It is disabled.")
+    for macro in manifest.macros.values():
+        if macro.package_name == manifest.metadata.project_name:
+            yield Note(Topic.LEFT_OUT, macro.name, "A Jinja macro. What it wrote is in the SQL.")
+
+
+def moved(project: DbtProject) -> str:
+    """Count what the new project builds, as in "3 models and 1 seed"."""
+    kinds = Counter(table.node.resource_type for table in project.tables.values() if table.is_ours)
+    *first, last = [counted(count, kind) for kind, count in sorted(kinds.items())] or ["no model"]
+    return " and ".join(filter(None, (", ".join(first), last)))
+
+
+def report(context: Context, notes: Sequence[Note], login: str) -> str:
+    project = context.project
+    name = _code(project.manifest.metadata.project_name or context.folder.root.name)
+    parts = [
+        f"# Imported from dbt\n\nFrom the dbt project {name}, this one builds {moved(project)}.\n"
+    ]
+    parts += ["## Next steps\n", *_next_steps(context, notes, login)]
+    for topic in Topic:
+        subjects: dict[str, set[str]] = defaultdict(set)
+        for note in (note for note in notes if note.topic is topic):
+            subjects[note.text].add(note.subject)
+        if subjects:
+            parts += [f"## {topic.value}\n", *_introduction(context, topic)]
+            parts.append(
+                "".join(_item(text, sorted(own)) for text, own in sorted(subjects.items()))
+            )
+    return "\n".join(parts)
+
+
+def _introduction(context: Context, topic: Topic) -> list[str]:
+    if topic is not Topic.REVIEW:
+        return [f"{text}\n" for text in filter(None, [_INTRODUCTIONS.get(topic)])]
+    if context.writes_reviews:
+        return ["A build refuses each of these until you remove its `review` tag.\n"]
+    return ["These are built as they are, since `--no-review` left out their `review` tags.\n"]
+
+
+def _item(text: str, subjects: list[str]) -> str:
+    lines = _wrapped(text, "- "), _wrapped(", ".join(map(_code, subjects)), "  - ")
+    return "\n".join(lines) + "\n"
+
+
+def _wrapped(text: str, bullet: str) -> str:
+    indent = " " * len(bullet)
+    return textwrap.fill(
+        text,
+        100,
+        initial_indent=bullet,
+        subsequent_indent=indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _code(name: str) -> str:
+    fence = "`" * (max(map(len, re.findall("`+", name)), default=0) + 1)
+    return f"{fence}{name}{fence}" if fence == "`" else f"{fence} {name} {fence}"
+
+
+def _next_steps(context: Context, notes: Sequence[Note], login: str) -> Iterator[str]:
+    project = context.project
+    if login:
+        yield f"`pyproject.toml` has the database without its credentials. First {login}.\n"
+    if not any(table.is_ours for table in project.tables.values()):
+        yield "```sh\ndagster-malloy validate   # Compile the Malloy sources.\n```\n"
+    else:
+        is_held = context.writes_reviews and any(note.topic is Topic.REVIEW for note in notes)
+        steps = {
+            "dagster-malloy validate": "Compile everything, and write nothing.",
+            "dagster-malloy test": "Run the unit tests." * bool(project.manifest.unit_tests),
+            "dagster-malloy diff": "Compare each query's result with dbt's table.",
+            "dagster-malloy build --adopt '*'": "Take over dbt's tables, once.",
+            "dagster dev": "Open the assets in Dagster.",
+        }
+        commands = "".join(f"{command:<35}# {why}\n" for command, why in steps.items() if why)
+        first = "Review the models that are listed below. Then run" if is_held else "Run"
+        yield f"{first} these in this folder:\n\n```sh\n{commands}```\n"
+        yield (
+            "Stop dbt from building a table before you adopt it. Incremental tables and snapshots "
+            "keep their\nrows. The schemas are those of the target that dbt compiled for.\n"
+        )
+    if shares_graph(project):
+        yield _beside_dbt(context)
+
+
+def _beside_dbt(context: Context) -> str:
+    def path(to: Path) -> str:
+        return json.dumps(Path(os.path.relpath(to, context.output)).as_posix(), ensure_ascii=False)
+
+    stored = [table for table in context.project.tables.values() if not table.is_ephemeral]
+    kept, ours = [t for t in stored if t.kept], [t for t in stored if t.is_ours]
+    option, tables = ("select", kept) if len(kept) <= len(ours) else ("exclude", ours)
+    names = Counter(table.node.name for table in stored)
+    selectors = (t.node.name if names[t.node.name] == 1 else ".".join(t.node.fqn) for t in tables)
+    selection = f"{option}={json.dumps(' '.join(selectors), ensure_ascii=False)}" if tables else ""
+    root, manifest = path(context.folder.root), path(context.folder.manifest_file)
+    return _BESIDE_DBT.format(project=root, manifest=manifest, selection=selection).replace(
+        ", )", ")"
+    )

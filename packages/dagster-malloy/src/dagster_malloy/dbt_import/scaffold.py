@@ -1,0 +1,95 @@
+"""`pyproject.toml` and `definitions.py`, which make the models a project that runs."""
+
+import json
+import re
+from collections.abc import Mapping
+
+from dagster_malloy.dbt_import.asset_keys import dbt_key, shares_graph
+from dagster_malloy.dbt_import.destination import Destination
+from dagster_malloy.dbt_import.project import DbtProject
+from malloy_core.project.table_names import parse_table_name
+
+_PYPROJECT = """\
+[project]
+name = {name}
+version = "0.1.0"
+requires-python = ">=3.10"
+dependencies = [{requirement}, "dagster-webserver"]
+
+[tool.dagster-malloy]
+{settings}
+# As in `dbt build`, a failed check stops what is downstream.
+blocking_checks = true
+
+[tool.dagster]
+module_name = "definitions"
+"""
+
+_DEFINITIONS = '''\
+"""The models as Dagster assets. Their settings are in pyproject.toml."""
+
+from pathlib import Path
+
+import dagster as dg
+
+from dagster_malloy import {imports}
+{translator}
+assets = load_malloy_assets(Path(__file__).parent / "models"{argument})
+defs = dg.Definitions(assets=[assets], resources={{"malloy": MalloyResource()}})
+'''
+
+_TRANSLATOR = '''
+# The asset keys that dagster-dbt gives: by model, and by the table that a model reads.
+MODEL_KEYS = {models}
+TABLE_KEYS = {tables}
+
+
+class DbtKeys(MalloyTranslator):
+    """Makes one graph of these models and those that dagster-dbt builds."""
+
+    def get_asset_key(self, data):
+        return dg.AssetKey(MODEL_KEYS.get(data.query_info.name, data.key.path))
+
+    def get_upstream_asset_key(self, data):
+        key = TABLE_KEYS.get(".".join(data.parts).lower())
+        return dg.AssetKey(key) if key else super().get_upstream_asset_key(data)
+
+'''
+
+
+def pyproject(project: DbtProject, destination: Destination, schema: str | None) -> str:
+    metadata = project.manifest.metadata
+    name = re.sub(r"[^A-Za-z0-9]+", "-", metadata.project_name or "").strip("-") or "models"
+    extra = "" if metadata.adapter_type == "duckdb" else f"[{metadata.adapter_type}]"
+    settings = {"models": "models", **destination.keys, "target_schema": schema}
+    return _PYPROJECT.format(
+        name=_text(name),
+        requirement=_text(f"dagster-malloy{extra}"),
+        settings="\n".join(f"{key} = {_text(value)}" for key, value in settings.items() if value),
+    )
+
+
+def definitions(project: DbtProject) -> str:
+    if not shares_graph(project):
+        imports = "MalloyResource, load_malloy_assets"
+        return _DEFINITIONS.format(imports=imports, translator="", argument="")
+    stored = [table for table in project.tables.values() if table.path]
+    models = {table.name: dbt_key(table.node) for table in stored if table.is_ours}
+    # Where a source is the table of a model or seed, the one that is built wins.
+    others = sorted((t for t in stored if not t.is_ours), key=lambda table: bool(table.kept))
+    tables = {".".join(parse_table_name(t.path).parts).lower(): dbt_key(t.node) for t in others}
+    return _DEFINITIONS.format(
+        imports="MalloyResource, MalloyTranslator, load_malloy_assets",
+        translator=_TRANSLATOR.format(models=_mapping(models), tables=_mapping(tables)),
+        argument=", translator=DbtKeys()",
+    )
+
+
+def _mapping(keys: Mapping[str, list[str]]) -> str:
+    lines = "".join(f"    {_text(name)}: {_text(keys[name])},\n" for name in sorted(keys))
+    return f"{{\n{lines}}}" if keys else "{}"
+
+
+def _text(value: object) -> str:
+    """JSON's texts and lists are valid in TOML and in Python."""
+    return json.dumps(value, ensure_ascii=False)

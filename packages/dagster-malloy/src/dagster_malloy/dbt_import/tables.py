@@ -1,0 +1,73 @@
+"""Finds the table of each of dbt's models, seeds, snapshots and sources."""
+
+from collections import Counter
+
+from dagster_malloy.dbt_import.manifest import Manifest, Node
+from dagster_malloy.dbt_import.names import folder_of, model_names, table_path
+from dagster_malloy.dbt_import.project import Note, Table, Topic
+from dagster_malloy_warehouses import Adapter
+from malloy_core.compile.types import Column
+from malloy_core.errors import DatabaseError, MissingTableError
+
+BUILT = ("model", "seed", "snapshot")
+
+
+def own_database(manifest: Manifest, adapter: Adapter) -> str:
+    """Return the database of dbt's target. The manifest has it only in the nodes that name none."""
+    named = Counter(node.database for node in manifest.nodes.values() if not node.config.database)
+    return next((name for name, _ in named.most_common() if name), adapter.default_database() or "")
+
+
+def short_path(adapter: Adapter, parts: list[str], database: str) -> str:
+    """Return a table's name as SQL, without the target's own database."""
+    is_own = len(parts) == 3 and parts[0].casefold() == database.casefold()
+    # DuckDB refuses `shop.orders` if `shop` is both a database and a schema.
+    is_ambiguous = (
+        is_own and adapter.kind == "duckdb" and parts[1].casefold() == database.casefold()
+    )
+    return table_path(adapter, parts[is_own and not is_ambiguous :])
+
+
+def find_tables(
+    manifest: Manifest, adapter: Adapter, database: str
+) -> tuple[dict[str, Table], list[Note]]:
+    """Return the tables by `unique_id`, none of them kept yet, and which of them are missing."""
+    sources = [node for _, node in sorted(manifest.sources.items()) if node.config.enabled]
+    nodes = manifest.of_type(*BUILT) + sources
+    names = model_names(manifest, nodes)
+    paths = {node.unique_id: _path(adapter, node, database) for node in nodes}
+    # A source of DuckDB's may be a file or a URL, which is not opened here.
+    stored = [path for path in dict.fromkeys(paths.values()) if adapter.name_parts(path)]
+    columns, faults = _describe(adapter, stored)
+    tables, notes = {}, []
+    for node in nodes:
+        name, path = names[node.unique_id], paths[node.unique_id]
+        tables[node.unique_id] = Table(
+            node, name, path, folder_of(manifest, node), columns.get(path)
+        )
+        if path in faults and node.resource_type != "source":
+            notes.append(Note(Topic.UNBUILT, name, faults[path]))
+    return tables, notes
+
+
+def _path(adapter: Adapter, node: Node, database: str) -> str:
+    if node.config.materialized == "ephemeral" or not node.relation_name:
+        return ""
+    parts = adapter.name_parts(node.relation_name)
+    return short_path(adapter, parts, database) if parts else node.relation_name
+
+
+def _describe(
+    adapter: Adapter, paths: list[str]
+) -> tuple[dict[str, tuple[Column, ...]], dict[str, str]]:
+    _ = adapter.connection  # A failure to connect is no table's.
+    columns, faults = dict(adapter.describe_together(paths)), {}
+    for path in (path for path in paths if path not in columns):
+        try:
+            columns[path] = adapter.describe_table(path)
+        except MissingTableError:
+            faults[path] = "Its table does not exist."
+        except DatabaseError as error:
+            cause = str(error).partition("\n")[0].replace("`", "'")
+            faults[path] = f"Its table cannot be read: `{cause}`"
+    return columns, faults

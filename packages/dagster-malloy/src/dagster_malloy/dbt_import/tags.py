@@ -1,0 +1,68 @@
+"""Writes `#(dagster)` tags and descriptions, for SQL files and for Malloy."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+Tags = dict[str, Any]
+"""In the order to write them. A value is a text, a flag, a list or a mapping."""
+
+_PLAIN = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})")
+_WIDTH = 100 - len("-- #(dagster) ")
+_STARTS_LINE = {"refresh", "merge_key", "unique", "not_null", "review"}
+_ONE_A_LINE = {"descriptions", "assert", "assert_empty"}
+
+
+def header(description: str | None, tags: Tags, prefix: str = "-- ") -> str:
+    """Return the lines above a definition. In a SQL file, at least one has `#(dagster)`."""
+    lines: list[str] = []
+    for name, value in tags.items():
+        for text in _written(name, value):
+            is_key = name == "merge_key" and tags.keys() & {"refresh", "materialize"}
+            breaks = (name in _STARTS_LINE and not is_key) or name in _ONE_A_LINE
+            is_own = lines and lines[-1].startswith(("review", *_ONE_A_LINE))
+            if lines and not (breaks or is_own) and len(lines[-1]) + len(text) < _WIDTH:
+                lines[-1] += f" {text}"
+            else:
+                lines.append(text)
+    described = [f'#" {line}' for line in (description or "").strip().splitlines()]
+    tagged = [f"#(dagster) {line}" for line in lines or [""] * bool(prefix)]
+    return "".join(f"{prefix}{line.rstrip()}\n" for line in described + tagged)
+
+
+def _written(name: str, value: Any) -> Iterator[str]:
+    if not isinstance(value, Mapping):
+        yield _property(name, value)
+        return
+    line = ""
+    for entry in (_property(key, each) for key, each in value.items()):
+        if line and (name in _ONE_A_LINE or len(f"{name} {{ {line} {entry} }}") > _WIDTH):
+            yield f"{name} {{ {line} }}"
+            line = ""
+        line = f"{line} {entry}".lstrip()
+    if line:
+        yield f"{name} {{ {line} }}"
+
+
+def _property(name: str, value: Any) -> str:
+    key = name if _PLAIN.fullmatch(name) else "`" + re.sub(r"[`\\]", r"\\\g<0>", name) + "`"
+    if value is None:
+        return f"-{key}"
+    return key if value is True else f"{key}={_value(value)}"
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_value, value))}]"
+    if value is None or isinstance(value, bool):
+        return json.dumps(value)
+    text = str(value)
+    if _NUMBER.fullmatch(text) or (
+        _PLAIN.fullmatch(text) and text not in ("true", "false", "null")
+    ):
+        return text
+    # These end a line for some readers, though JSON lets them stand.
+    quoted = json.dumps(text, ensure_ascii=False)
+    return re.sub("[\x85\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", quoted)

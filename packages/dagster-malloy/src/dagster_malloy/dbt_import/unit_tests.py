@@ -1,0 +1,99 @@
+"""dbt's unit tests, as the `.test.yaml` files beside their models."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from dagster_malloy.dbt_import.context import Context, Draft
+from dagster_malloy.dbt_import.manifest import Fixture, UnitTest
+from dagster_malloy.dbt_import.names import column_named
+from dagster_malloy.dbt_import.project import Note, Output, Table, Topic
+
+Rows = list[dict[str, Any]]
+
+
+class _UnfitError(Exception):
+    """Its message says what a unit test does that ours cannot."""
+
+
+def translate_unit_tests(context: Context, drafts: Mapping[str, Draft]) -> Output:
+    """Write the unit tests of the models that have moved."""
+    output, cases = Output(), defaultdict(list)
+    for _, test in sorted(context.project.manifest.unit_tests.items()):
+        id = next(iter(test.depends_on.nodes), "")
+        if id in drafts and test.config.enabled is not False:
+            table = context.project.tables[id]
+            try:
+                case = _case(context, test, table)
+            except _UnfitError as error:
+                output.notes.append(Note(Topic.LEFT_OUT, test.name, f"This unit test {error}."))
+            else:
+                cases[table.file.removesuffix(".sql") + ".test.yaml"].append(case)
+    for file, own in cases.items():
+        options: dict[str, Any] = {"sort_keys": False, "allow_unicode": True, "width": 1000}
+        texts = (yaml.safe_dump([case], default_flow_style=None, **options) for case in own)
+        output.files[file] = "\n".join(texts)
+    return output
+
+
+def _case(context: Context, test: UnitTest, table: Table) -> dict[str, Any]:
+    overrides = {
+        name: v for each in (test.overrides or {}).values() for name, v in (each or {}).items()
+    }
+    if overrides.pop("is_incremental", False):
+        raise _UnfitError("is of an incremental run")
+    if overrides:
+        raise _UnfitError("overrides a macro or a variable")
+    expected = _rows(context, table, test.expect)
+    words = set(re.findall(r"\w+", (table.node.compiled_code or "").casefold()))
+    words |= {name.casefold() for row in expected for name in row}
+    inputs = {}
+    for fixture in test.given:
+        if not (other := _input(context, table, fixture)):
+            continue
+        rows = _rows(context, other, fixture)
+        # In dbt, a column that no row names is null. Here it would not exist.
+        named = {name for row in rows for name in row}
+        for column in other.columns or () if rows else ():
+            if column.name not in named and words >= set(
+                re.findall(r"\w+", column.name.casefold())
+            ):
+                rows[0][column.name] = None
+        inputs[other.name if other.is_ours and not other.is_snapshot else other.path] = rows
+    case = {"name": test.name, "description": (test.description or "").strip(), "query": table.name}
+    return {key: v for key, v in case.items() if v} | {"inputs": inputs, "expect": expected}
+
+
+def _input(context: Context, table: Table, fixture: Fixture) -> Table | None:
+    """Return the table that a fixture stands for, if the model's SQL reads it."""
+    arguments = re.sub(r"\b(v|version)\s*=.*", "", fixture.input)
+    names = re.findall(r"""['"]([^'"]+)['"]""", arguments)
+    version = re.search(r"""\b(?:v|version)\s*=\s*['"]?([\w.]+)""", fixture.input)
+    for other in context.inputs_of(table.node):
+        node = other.node
+        own = [node.source_name or node.package_name, node.name]
+        is_named = (
+            names
+            and names == own[-len(names) :]
+            and bool(node.source_name) == ("source(" in arguments)
+        )
+        is_version = str(node.version) == (version[1] if version else str(node.latest_version))
+        if (
+            is_named
+            and is_version
+            and (node.relation_name or "") in (table.node.compiled_code or "")
+        ):
+            return other
+    return None
+
+
+def _rows(context: Context, table: Table, fixture: Fixture) -> Rows:
+    if isinstance(fixture.rows, str):
+        raise _UnfitError("has rows that are written in SQL")
+    rows = fixture.rows or []
+    return [
+        {column_named(context.adapter, table, k) or k: v for k, v in row.items()} for row in rows
+    ]

@@ -31,6 +31,7 @@ import "./levels/nest-rows.ts";
 import "./levels/result-fields.ts";
 import "./numbers/stages.ts";
 import type { Column } from "./columns.ts";
+import { macroSites } from "./macros.ts";
 import { outline } from "./outline.ts";
 import { prune, shape } from "./partial.ts";
 import { suspend, withAmendments } from "./patches.ts";
@@ -48,6 +49,7 @@ const translators = new Map<number, Translator>();
 function dispatch(method: string, args: unknown[]): unknown {
   if (method === "outline") return outline(args[0] as string);
   if (method === "expressionStart") return expressionStart(args[0] as string);
+  if (method === "macroSites") return macroSites(args[0] as string);
   if (method === "shape") return shape(args[0] as string);
   if (method === "prune") return prune(args[0] as string, args[1] as [number, number][]);
   if (method === "wordOf") return wordOf(args[0] as string);

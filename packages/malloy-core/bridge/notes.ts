@@ -37,7 +37,8 @@ export function tagsOf(notes: string[], route: string) {
 
 const withoutTexts = (note: string) => contentOf(note).replace(/"(\\.|[^"])*"|'[^']*'/g, '""');
 
-const GUARDS = /^(unique|not_null|accepted_values|between|references|freshness|columns|grants)\b/;
+const GUARDS =
+  /^(unique|not_null|accepted_values|between|references|assert(_empty)?|freshness|columns|grants)\b/;
 
 /** Each check or grant that a note sets again, and the note's position. The last alone counts. */
 export function repeatedGuards(notes: string[]): [string, number][] {

@@ -13,6 +13,7 @@ const STACKS: Record<string, string[] | undefined> = {
   // `having` hides some of a level's conditions from what it wraps.
   generateStage0Fields: ["empty-totals", "having"],
   getPropsExpression: [
+    "macros",
     "parentheses",
     "string-functions",
     "unknown-aggregates",

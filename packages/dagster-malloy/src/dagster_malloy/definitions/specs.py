@@ -187,7 +187,7 @@ class TranslatedNaming(Naming):
 
 def _code(node: Node) -> MetadataValue[Any]:
     item = node.definition
-    return MetadataValue.md(code_block(item.code, "sql" if item.sql else "malloy"))
+    return MetadataValue.md(code_block(item.written or item.code, "sql" if item.sql else "malloy"))
 
 
 def _table_beneath(node: Node) -> str | None:

@@ -90,7 +90,7 @@ class Check:
     rule: Rule | None = None
     """What a declared check asks. None for a check query."""
     referenced: Node | None = None
-    """The source or query that a `references` tag names."""
+    """The source or query that a `references` tag names, or the query of an assertion."""
     start: Key | None = None
     """What a check query starts from, if it guards a later asset instead."""
 

@@ -1,10 +1,10 @@
 """What a declared check asks of a source's or a query's rows."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 
-from malloy_core.project.manifest import Definition
+from malloy_core.project.manifest import Definition, Span
 
 
 @dataclass(frozen=True)
@@ -109,8 +109,37 @@ class JoinOne:
         return f"Each row matches at most one row of {self.join}."
 
 
-ColumnRule = Unique | PrimaryKey | NotNull | AcceptedValues | Between | References | Freshness
-Rule = ColumnRule | JoinOne
+@dataclass(frozen=True)
+class Condition:
+    """An `assert` that looks at one row alone."""
+
+    name: str
+    written: str = field(repr=False)
+    sql: str
+    spans: tuple[Span, ...]
+    """Where the SQL seems to name a column."""
+    columns: tuple[str, ...] = ()
+    """Known only once the fields are."""
+
+    def __str__(self) -> str:
+        return f"No row makes this false: {self.written}"
+
+
+@dataclass(frozen=True)
+class NoRows:
+    """An `assert_empty`, or an `assert` with a subquery. The check has the query."""
+
+    name: str
+    description: str = field(repr=False)
+
+    def __str__(self) -> str:
+        return self.description
+
+
+ColumnRule = (
+    Unique | PrimaryKey | NotNull | AcceptedValues | Between | References | Freshness | Condition
+)
+Rule = ColumnRule | JoinOne | NoRows
 
 
 def tagged_rules(definition: Definition) -> Iterator[ColumnRule]:
@@ -128,6 +157,7 @@ def tagged_rules(definition: Definition) -> Iterator[ColumnRule]:
 def declared_rules(definition: Definition, model_checks: bool | None) -> Iterator[Rule]:
     """Yield those of its tags and, with `model_checks`, what Malloy's sums rely on."""
     yield from tagged_rules(definition)
+    yield from _asserted_rules(definition)
     if definition.options.model_checks is not None:
         model_checks = definition.options.model_checks
     # A source with parameters has no rows of its own: each reader's arguments decide them.
@@ -135,6 +165,16 @@ def declared_rules(definition: Definition, model_checks: bool | None) -> Iterato
         if definition.primary_key:
             yield PrimaryKey(definition.primary_key)
         yield from (JoinOne(join.name) for join in definition.joins_one)
+
+
+def _asserted_rules(definition: Definition) -> Iterator[Rule]:
+    tags = definition.options
+    for each in definition.assertions:
+        if call := tags.assert_empty.get(each.name):
+            yield NoRows(each.name, f"This returns no rows: {call}")
+        else:
+            rule = Condition(each.name, tags.assert_[each.name], each.sql, each.columns)
+            yield NoRows(rule.name, str(rule)) if each.query else rule
 
 
 def duration_text(duration: timedelta) -> str:

@@ -40,10 +40,10 @@ def analyze(bindings: Bindings, reply: dict[str, Any], traces_sql: bool = False)
         fragments = [f"SELECT {fragment}" for fragment in reply["fragments"]]
         volatile |= any(sql_blocks.is_volatile(sql, dialect) for sql in blocks + fragments)
         # A table that only `sql_number(…)` or the like names has no placeholder.
-        unknown_reads = any(
-            not sql_blocks.tables_in(sql, query.connection)[1] for sql in blocks
-        ) or any(sql_blocks.tables_in(sql, query.connection) != ([], True) for sql in fragments)
         for sql in blocks + fragments:
+            reads, is_complete = sql_blocks.tables_in(sql, query.connection)
+            is_marked = sql in blocks or any(tokens_in(sql, bindings.placeholders))
+            unknown_reads |= not is_complete or bool(reads and not is_marked)
             functions |= sql_blocks.unknown_functions(sql, dialect)
             calls |= sql_blocks.called_names(sql, dialect)
         query = with_sql_steps(bindings, query, reply, dialect)

@@ -105,18 +105,20 @@ class Scope:
     def find_files(self) -> list[str]:
         return self.choose([self.only] if self.only else self.model_files())
 
-    def model_files(self) -> list[str]:
+    def model_files(self, *, skips_unreadable: bool = False) -> list[str]:
         """Return the files of the project, selected or not."""
-        files = filter(self.contains, self.walk())
+        files = filter(self.contains, self._walk(self.root, "", (), skips_unreadable))
         return [file for file in files if not is_sql(file) or is_tagged(self.root / file)]
 
     def walk(self) -> Iterator[str]:
         """Yield every file in the folders that are searched, whether it is a model or not."""
-        return self._walk(self.root, "", ())
+        return self._walk(self.root, "", (), False)
 
-    def _walk(self, folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
+    def _walk(
+        self, folder: Path, prefix: str, above: tuple[Path, ...], skips_unreadable: bool
+    ) -> Iterator[str]:
         real = folder.resolve()
-        if real in above:
+        if real in above or (skips_unreadable and not os.access(folder, os.R_OK | os.X_OK)):
             return
         try:
             entries = list(os.scandir(folder))
@@ -128,7 +130,9 @@ class Scope:
             if not entry.is_dir():
                 yield prefix + entry.name
             elif not _is_skipped(entry.name):
-                yield from self._walk(Path(entry), f"{prefix}{entry.name}/", (*above, real))
+                yield from self._walk(
+                    Path(entry), f"{prefix}{entry.name}/", (*above, real), skips_unreadable
+                )
 
     def resolve_import(self, importer: str, url: str) -> str | None:
         """Return the file that an import names, or None if it is not on this machine."""

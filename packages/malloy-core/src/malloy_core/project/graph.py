@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from malloy_core.cache import digest
 from malloy_core.errors import ModelError, Problem, suggestion
 from malloy_core.project.files import Scope
@@ -57,6 +59,10 @@ class Node:
         item = self.definition
         self.start = next((self.links[ref.name] for ref in item.references if ref.starts), None)
         self._find_connections()
+        if not all(read.connection for read in item.tables):  # Those in a macro that Malloy calls.
+            here = self.runs_on or ""
+            tables = (replace(read, connection=read.connection or here) for read in item.tables)
+            self.definition = replace(item, tables=tuple(tables))
         self.version = digest(item.digest, [node.version for node in self.links.values()])[:16]
         zoned = (node.mentions_zone for node in self.links.values())
         self.mentions_zone = "timezone" in item.code.lower() or any(zoned)

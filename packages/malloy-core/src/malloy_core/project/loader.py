@@ -11,6 +11,8 @@ from msgspec.structs import replace
 
 from malloy_core import cache
 from malloy_core.errors import ConfigError, ModelError, Problem, suggestion
+from malloy_core.project.assertion_links import link_assertions
+from malloy_core.project.expansion import expanded, parse_expanded
 from malloy_core.project.files import Scope, read_text
 from malloy_core.project.graph import Module, Node, in_order, link
 from malloy_core.project.manifest import Definition, Manifest, ModelFile, Reference, read_manifest
@@ -26,11 +28,14 @@ class Project:
     scope: Scope
     manifest: Manifest
     modules: Mapping[str, Module] = field(repr=False)
+    assertions: Mapping[tuple[Node, str], Node] = field(repr=False)
+    """The queries that tags assert to be empty, by the tagged definition and the check's name."""
 
     def nodes(self) -> Iterator[Node]:
         """Yield every definition, after those that it is compiled from."""
         for module in self.modules.values():
             yield from module.nodes
+        yield from self.assertions.values()
 
     def served_by(self, offered: Offered) -> "Project":
         """Return the project with its SQL models on the connection that a load has."""
@@ -51,7 +56,11 @@ class Project:
         return Manifest(current.compiler, rest | current.files)
 
     def read(self, file: str) -> str:
-        """Return a file's text, which must be the text that the manifest describes."""
+        """Return a file's text, which must be what the manifest describes, with macros expanded."""
+        macro_files = {each: self._written(each) for each in self.manifest.files[file].macros}
+        return expanded(file, self._written(file), macro_files)
+
+    def _written(self, file: str) -> str:
         text = read_text(self.scope.root / file, file)
         if cache.digest(text) != self.manifest.files[file].digest:
             message = (
@@ -123,14 +132,16 @@ def load_project(scope: Scope, previous: Manifest | None = None) -> Project:
             return known
         from malloy_core.project.parser import parse_file
 
-        parsed[file] = folder.parse(file, text) if is_sql(file) else parse_file(file, text)
+        parse = folder.parse if is_sql(file) else parse_file
+        found = parse_expanded(file, text, folder.macros_for(file), parse)
+        parsed[file] = replace(found, context=state[1])
         return parsed[file]
 
     def imports(file: str) -> Iterator[str]:
         try:
             files[file] = entry(file)
             yield from _imported(scope, file, files[file], problems)
-            yield from folder.shared_files if is_sql(file) else ()
+            yield from folder.shared_files if is_sql(file) else files[file].macros
             # The files of a whole folder are all loaded anyway.
             if (names := names_wanted(files[file])) and not folder.is_all_selected:
                 yield from (f for f in folder.may_define(names) if names & names_defined(entry(f)))
@@ -163,7 +174,7 @@ def trust_project(scope: Scope, manifest_path: Path) -> Project:
             raise ConfigError(f"{manifest_path} lacks {file}, which is imported. {advice}")
         entry = manifest.files[file]
         named = [each for name in sorted(names_wanted(entry)) for each in defining.get(name, ())]
-        named += shared if is_sql(file) else ()
+        named += shared if is_sql(file) else entry.macros
         return [*(scope.resolve_import(file, i.url) or i.url for i in entry.imports), *named]
 
     files = {file: manifest.files[file] for file in in_order(scope.choose(manifest.files), imports)}
@@ -175,7 +186,7 @@ def _linked(scope: Scope, manifest: Manifest, offered: Offered | None = None) ->
     try:
         modules = link(scope, {file: e for file, e in manifest.files.items() if file not in sql})
         modules |= link_sql(sql, modules, offered or Offered()) if sql else {}
-        return Project(scope, manifest, modules)
+        return Project(scope, manifest, modules, dict(link_assertions(modules)))
     except ModelError as error:
         texts = {p.file: read_text(scope.root / p.file, p.file) for p in error.problems}
         lines = {file: ["", *text.split("\n")] for file, text in texts.items()}

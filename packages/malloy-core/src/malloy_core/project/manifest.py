@@ -12,6 +12,9 @@ from malloy_core.errors import ConfigError
 
 FORMAT_VERSION = 3
 MANIFEST_NAME = "malloy_manifest.json"
+CHECKED = "_checked_"
+EXPANDED_CALL = "malloy_macro"
+"""What a macro is called in Malloy once it is expanded. See `bridge/macros.ts`."""
 
 Span = tuple[int, int]
 """Offsets in characters, into a file's text without its BOM and with plain line ends."""
@@ -86,6 +89,9 @@ class Options(Struct, frozen=True, omit_defaults=True):
     """The lowest and highest value. None is an open end."""
     references: dict[str, tuple[str, str]] = {}
     """A name for `Project.find_referenced`, and its column."""
+    assert_: dict[str, str] = {}
+    assert_empty: dict[str, str] = {}
+    """By the check's name, as they are written. `Definition.assertions` has their SQL."""
     columns: dict[str, str] = {}
     """The contract: each column's type, as written."""
     loaded_at: str | None = None
@@ -173,6 +179,18 @@ class Join(Struct, frozen=True, omit_defaults=True):
     """For a join in a query, the expression before the arrow, whose rows it is joined to."""
 
 
+class Assertion(Struct, frozen=True, omit_defaults=True):
+    """One item of `assert` or `assert_empty`, with its macros expanded."""
+
+    name: str
+    sql: str
+    """A condition on one row, or else the query for the failing rows."""
+    columns: tuple[Span, ...] = ()
+    """Where the condition names a column."""
+    query: "Definition | None" = None
+    """Set for a query. Its spans count in `sql`, which calls the checked table `CHECKED`."""
+
+
 class Definition(Struct, frozen=True, omit_defaults=True):
     """One item of a statement, a tagged view, a rollup, or a notebook as a whole."""
 
@@ -210,6 +228,9 @@ class Definition(Struct, frozen=True, omit_defaults=True):
     inline: bool = False
     sql: SqlFacts | None = None
     """Set if it is written in SQL, and so is compiled without Malloy."""
+    assertions: tuple[Assertion, ...] = ()
+    written: str = ""
+    """Its code as the file has it, if `code` has macros expanded."""
     grain: tuple[str, ...] = ()
     measures: tuple[str, ...] = ()
     """For a rollup, the dimensions and measures of the source that it starts from."""
@@ -232,6 +253,8 @@ class ModelFile(Struct, frozen=True, omit_defaults=True):
     """Its `##!` lines."""
     context: str = ""
     """A hash of the files of defaults and macros that it was parsed with."""
+    macros: tuple[str, ...] = ()
+    """The files of macros, if it may call one. Its spans count in the expanded text."""
 
 
 class Manifest(Struct, frozen=True):

@@ -104,7 +104,7 @@ def _definition(
         reads, complete = tables_in(block["sql"], block["connection"])
         if not complete:
             unread.append(block["line"])
-        tables += [_read_in_block(read, block) for read in reads]
+        tables += [read_in_block(read, block) for read in reads]
 
     head, body = text[slice(*item["head"])] or "view:", text[slice(*item["body"])]
     return item | {
@@ -118,7 +118,7 @@ def _definition(
     }
 
 
-def _read_in_block(read: TableRead, block: dict[str, Any]) -> TableRead:
+def read_in_block(read: TableRead, block: dict[str, Any]) -> TableRead:
     def in_file(span: Span) -> Span:
         return block["offsets"][span[0]], block["offsets"][span[1]]
 

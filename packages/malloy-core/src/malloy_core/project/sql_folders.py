@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 from collections.abc import Iterable, Iterator
 from functools import cache, cached_property
 from pathlib import Path
@@ -13,6 +14,9 @@ from malloy_core.errors import ModelError, Problem
 from malloy_core.project.files import Scope, read_text
 from malloy_core.project.manifest import ModelFile
 from malloy_core.project.sql_headers import header_of, is_sql, model_name
+
+_HOLDS_SQL = re.compile(r"\bsql\s*\(|[\w`]\s*!\s*\w*\s*\(|\bassert(_empty)?\b", re.IGNORECASE)
+_MACRO_NAME = re.compile(r"\bmacro\b(?=(?:\s|--.*\n|/\*[\s\S]*?\*/)+(\w+)\s*[(/-])")
 
 
 class SqlFolder:
@@ -43,7 +47,7 @@ class SqlFolder:
         if self.is_all_selected:
             return self.selected
         root, home = self._scope.root.resolve(), self._home
-        files = Scope(home).model_files()
+        files = Scope(home).model_files(skips_unreadable=bool(self._scope.only))
         if home == root:
             return files
         return [Path(os.path.relpath(home / file, root)).as_posix() for file in files]
@@ -60,10 +64,20 @@ class SqlFolder:
 
     def context(self, file: str) -> str:
         """Return a hash of all that decides a file's entry in the manifest, besides its text."""
-        if not is_sql(file):
-            return ""
-        above = [self.text(each) for each in self._above(posixpath.dirname(file))]
-        return digest(above, self._macros_digest)[:16]
+        above = self._above(posixpath.dirname(file)) if is_sql(file) else ()
+        macros = self._macros_digest if self.macros_for(file) else ""
+        return digest([self.text(each) for each in above], macros)[:16] if above or macros else ""
+
+    def macros_for(self, file: str) -> dict[str, str]:
+        """Return the files of macros, if a file or its defaults may call one."""
+        text = self.text(file)
+        if not (is_sql(file) or _HOLDS_SQL.search(text)) or not self.macro_files:
+            return {}
+        above = self._above(posixpath.dirname(file)) if is_sql(file) else ()
+        code = "\n".join([text, *map(self.text, above)]).casefold()
+        names = ("assert_empty", *self._macro_names)
+        is_named = file in self.macro_files or any(name in code for name in names)
+        return self.macro_files if is_named else {}
 
     def parse(self, file: str, text: str) -> ModelFile:
         """Return the entry of a .sql file."""
@@ -75,7 +89,7 @@ class SqlFolder:
             both = (name for name in ("tags", "grants") if nearer.get(name))
             defaults |= nearer | {name: defaults.get(name, {}) | nearer[name] for name in both}
         definitions = () if file in self.shared_files else parse_sql_file(file, text, defaults)
-        return ModelFile(digest(text), definitions, context=self.context(file))
+        return ModelFile(digest(text), definitions)
 
     def may_define(self, names: Iterable[str]) -> Iterator[str]:
         """Yield the files that may have a definition with one of these names, in lower case."""
@@ -106,7 +120,12 @@ class SqlFolder:
 
     @cached_property
     def _macros_digest(self) -> str:
-        return digest(list(self.macro_files.values()))
+        return digest(self.macro_files)
+
+    @cached_property
+    def _macro_names(self) -> set[str]:
+        """Their names in lower case, and perhaps some words of comments. It needs no sqlglot."""
+        return set(_MACRO_NAME.findall("\n".join(self.macro_files.values()).casefold()))
 
     def _defaults_above(self, folder: str) -> list[str]:
         """Return the files of defaults that apply in a folder, the nearest last."""

@@ -33,8 +33,10 @@ def names_wanted(entry: ModelFile) -> set[str]:
     names: set[str | None] = set()
     for item in entry.definitions:
         names.add(item.options.check_on)
+        queries = (each.query for each in item.assertions if each.query)
+        names.update(bare_name(read) for query in queries for read in query.tables)
         if item.sql:
-            names.update(map(_bare_name, item.tables), _stated(item), item.sql.unparsed or ())
+            names.update(map(bare_name, item.tables), _stated(item), item.sql.unparsed or ())
             names.update(owner for owner, _ in item.options.references.values())
     return {name.casefold() for name in names if name}
 
@@ -49,7 +51,7 @@ def link_sql(
     """Return the modules of the .sql files, in dependency order. Malloy imports none of them."""
     items = {file: e.definitions[-1] for file, e in sorted(files.items()) if e.definitions}
     nodes = [node for module in malloy.values() for node in module.nodes]
-    models = _Models(nodes, items)
+    models = Models(nodes, items)
     read = {file: models.read_by(file, item) for file, item in items.items()}
     if models.problems:
         raise ModelError(models.problems)
@@ -61,13 +63,13 @@ def link_sql(
             for name, each in read[file].items()
         }
         givens = [Node(file, each, {}) for each in files[file].definitions[:-1]]
-        item = _linked(items[file], links, _connection(file, items[file], links, choices))
+        item = linked(items[file], links, connection_of(file, items[file], links, choices))
         node = Node(file, item, {given.name: given for given in givens} | links)
         modules[file] = Module([*givens, node], {node.name: node})
     return modules
 
 
-class _Models:
+class Models:
     """The models by name: a Malloy model's node, or a SQL model's file."""
 
     def __init__(self, nodes: Iterable[Node], items: Mapping[str, Definition]) -> None:
@@ -87,7 +89,7 @@ class _Models:
     def read_by(self, file: str, item: Definition) -> dict[str, Node | str]:
         """Return the models that a SQL model reads, by their names in lower case."""
         assert item.sql is not None
-        lines = {name: read.line for read in item.tables if (name := _bare_name(read))}
+        lines = {name: read.line for read in item.tables if (name := bare_name(read))}
         found: dict[str, Node | str] = {}
         for name, line in (lines | dict.fromkeys(_stated(item), item.line)).items():
             if len(same := self._by_name.get(name, [])) > 1:
@@ -106,7 +108,7 @@ class _Models:
         return model.place if isinstance(model, Node) else f"{model}:{self._items[model].line}"
 
 
-def _bare_name(read: TableRead) -> str | None:
+def bare_name(read: TableRead) -> str | None:
     name = parse_table_name(read.path)
     return None if name.file or len(name.parts) > 1 else name.parts[0].casefold()
 
@@ -136,7 +138,7 @@ def _in_order(
         )
 
     def line(item: Definition, name: str) -> int:
-        return next((r.line for r in item.tables if _bare_name(r) == name.casefold()), item.line)
+        return next((r.line for r in item.tables if bare_name(r) == name.casefold()), item.line)
 
     pairs = zip(cycle, names[1:], strict=False)
     raise ModelError(Problem(message, file, line(items[file], name)) for file, name in pairs)
@@ -152,7 +154,9 @@ def _connections(nodes: list[Node], items: Iterable[Definition], offered: Offere
     return sorted(filter(None, names)) or sorted(offered.otherwise)
 
 
-def _connection(file: str, item: Definition, links: Mapping[str, Node], choices: list[str]) -> str:
+def connection_of(
+    file: str, item: Definition, links: Mapping[str, Node], choices: list[str]
+) -> str:
     others = {node.connection: node for node in links.values() if node.connection}
     is_seed = item.options.into and all(parse_table_name(r.path).file for r in item.tables)
     if not (name := item.options.connection or next(iter(others), "duckdb" if is_seed else None)):
@@ -174,12 +178,12 @@ def _connection(file: str, item: Definition, links: Mapping[str, Node], choices:
     return name
 
 
-def _linked(item: Definition, links: Mapping[str, Node], connection: str) -> Definition:
+def linked(item: Definition, links: Mapping[str, Node], connection: str) -> Definition:
     """Return a definition whose reads of models are references, and no longer tables."""
     assert item.sql is not None
     tables, models, references = [], [], [*item.references]
     for read in item.tables:
-        if (name := _bare_name(read) or "") not in links:
+        if (name := bare_name(read) or "") not in links:
             tables.append(replace(read, connection=connection))
             continue
         models.append((name, read))

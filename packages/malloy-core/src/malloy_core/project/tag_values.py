@@ -7,6 +7,7 @@ The bridge hands over text, flags, lists and mappings; a number is text. A reade
 import re
 from collections.abc import Callable
 from datetime import timedelta
+from keyword import iskeyword
 from typing import Any, TypeVar
 
 from malloy_core.errors import suggestion
@@ -191,6 +192,8 @@ _PROPERTIES: dict[str, tuple[Callable[[Any], object], str]] = {
         "between { COLUMN=[0, 100] }, with the lower bound first and null for an open end",
     ),
     "references": (_mapping(_reference), 'references { customer_id="customers.id" }'),
+    "assert": (_mapping(_name), 'assert { NAME="amount >= 0" }'),
+    "assert_empty": (_mapping(_name), 'assert_empty { NAME="MACRO(ARGUMENTS)" }'),
     "columns": (_mapping(_name), 'columns { id=number amount="decimal(16,2)" }'),
     "loaded_at": (_name, "loaded_at=COLUMN"),
     "freshness": (
@@ -215,15 +218,16 @@ def read_tags(tags: dict[str, Any]) -> dict[str, Any]:
             hint = suggestion(name, _PROPERTIES) or f" Known: {', '.join(_PROPERTIES)}."
             raise TagError(f'#(dagster) has no property "{name}".{hint}')
         convert, usage = _PROPERTIES[name]
+        field = f"{name}_" if iskeyword(name) else name
         # `-name`, which comes as None, removes the file's default.
         if value is None and name == "blocking":
             values[name] = False
         elif name == "check" and isinstance(value, str) and value.lower() not in _NO_NAMES:
             values |= {"check": True, "check_on": value}
         elif value is None or (value is False and convert is not _flag):
-            values[name] = getattr(Options(), name)
+            values[field] = getattr(Options(), field)
         else:
-            values[name] = _read(name, value, convert, usage)
+            values[field] = _read(name, value, convert, usage)
     return values
 
 

@@ -21,7 +21,10 @@ _OF_BUILDS = _OF_ROWS | {
     *("table", "schema", "database", "full_refresh", "cluster_by", "indexes", "grants"),
     *("transient", "columns", "freshness_window", "optimize", "review"),
 }
-_DECLARED = ("unique", "not_null", "accepted_values", "between", "references", "freshness")
+_DECLARED = (
+    *("unique", "not_null", "accepted_values", "between", "references", "freshness"),
+    *("assert_", "assert_empty"),
+)
 _OF_DATA = {*_DECLARED, "loaded_at", "blocking", "severity", "model_checks"}
 _OF_CHECKS = {"check", "check_on", "blocking", "severity", "scope", "review"}
 _OF_SQL = {
@@ -136,7 +139,7 @@ def options_of(
         if name in _OF_SQL and not in_sql:
             raise TagError(f'"{name}" is for SQL models. {_OF_SQL[name]}')
         if name not in allowed or (name == "materialize" and stores and "table" not in allowed):
-            raise TagError(f'"{name}" has no meaning on {role}. Remove it, or move it.')
+            raise TagError(f'"{name.rstrip("_")}" has no meaning on {role}. Remove it, or move it.')
     if role != "a check" and own.get("blocking") and own.get("severity") == "warn":
         raise TagError(
             "severity=warn applies to every check that is declared here, so none would block. "
@@ -170,7 +173,7 @@ def _without_unsuitable_defaults(values: dict[str, Any], own: dict[str, Any], ro
         for name in sorted(names, key=own.__contains__):
             if name in values and _is_set(options, name) and not holds(options):
                 if name in own:
-                    raise TagError(f'"{name}" {advice.replace("{role}", role)}.')
+                    raise TagError(f'"{name.rstrip("_")}" {advice.replace("{role}", role)}.')
                 del values[name]
                 options = Options(**values)
     return options
@@ -185,6 +188,8 @@ def _require_complete(options: Options) -> None:
     names = ["_".join(columns) for columns in options.unique]
     if clash := next((name for name in names if names.count(name) > 1), None):
         raise TagError(f'Two checks would be named "unique_{clash}". Reorder the columns of one.')
+    if clash := next((name for name in options.assert_ if name in options.assert_empty), None):
+        raise TagError(f'Two checks would be named "{clash}". Rename one.')
     if options.materialize != "snapshot":
         return
     if not options.merge_key:

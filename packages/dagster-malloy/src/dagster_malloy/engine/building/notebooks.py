@@ -30,7 +30,8 @@ def notebook_report(
                 query = query_of(run)
                 fields, tags = query.query.fields, query.query.tags
                 sample = with_outline(query, query.sample(rows_needed(tags, fields, REPORT_ROWS)))
-                parts.append(Result(run.definition.code, fields, tags, sample))
+                code = run.definition.written or run.definition.code
+                parts.append(Result(code, fields, tags, sample))
             except MalloyError as error:
                 failures.append(f"The run: at {run.place}: {error}")
     if failures:

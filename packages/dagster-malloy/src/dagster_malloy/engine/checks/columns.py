@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
+from dagster_malloy.engine.checks.assertions import with_columns
 from dagster_malloy.engine.checks.conditions import CheckedRows
 from dagster_malloy.engine.checks.contracts import require_column
 from dagster_malloy.engine.checks.scope import Scope
@@ -13,6 +14,7 @@ from dagster_malloy.engine.querying.bound_query import BoundQuery
 from dagster_malloy.engine.results import CheckResult
 from dagster_malloy.engine.rules import (
     ColumnRule,
+    Condition,
     Freshness,
     PrimaryKey,
     References,
@@ -83,7 +85,7 @@ def evaluate_alone(scope: Scope) -> CheckResult:
     else:
         # Not the other dimensions, which may join and so repeat rows.
         shown = (f.name for f in fields if f.is_column and not (f.dimensions or f.fields))
-        rows = _rows(scope, [rule.column, *shown])
+        rows = _rows(scope, [*rule.columns, *shown])
         if isinstance(rule, References):
             failing = _orphans(scope, rule, rows)
         else:
@@ -95,7 +97,10 @@ def evaluate_alone(scope: Scope) -> CheckResult:
 def compile_alone(scope: Scope) -> None:
     """Raise what is wrong with a column check's names and values, and run nothing."""
     _require_columns(scope)
-    _aggregates(scope, _rows(scope, _rule(scope).columns))
+    rows = _rows(scope, (rule := _rule(scope)).columns)
+    _aggregates(scope, rows)
+    if isinstance(rule, Condition):
+        rows.adapter.result_columns(rows.where(rows.breaks(rule)).sql)
 
 
 def _require_columns(scope: Scope) -> tuple[Field, ...]:
@@ -110,8 +115,11 @@ def _require_columns(scope: Scope) -> tuple[Field, ...]:
 
 
 def _rule(scope: Scope) -> ColumnRule:
-    assert isinstance(scope.check.rule, ColumnRule)
-    return scope.check.rule
+    rule = scope.check.rule
+    assert isinstance(rule, ColumnRule)
+    return (
+        with_columns(rule, scope.fields(scope.check.node)) if isinstance(rule, Condition) else rule
+    )
 
 
 def _rows(scope: Scope, names: Sequence[str]) -> CheckedRows:

@@ -7,9 +7,17 @@ from functools import cached_property
 
 import msgspec
 
+from dagster_malloy.engine.checks.assertions import condition_sql
 from dagster_malloy.engine.literals import EXAMPLES, MOMENT, NUMBER, parse_literal
 from dagster_malloy.engine.querying.bound_query import BoundQuery
-from dagster_malloy.engine.rules import AcceptedValues, Between, ColumnRule, References, Unique
+from dagster_malloy.engine.rules import (
+    AcceptedValues,
+    Between,
+    ColumnRule,
+    Condition,
+    References,
+    Unique,
+)
 from dagster_malloy_warehouses.syntax import RESULT, Family, select_from, subquery
 from malloy_core.compile.types import Column, CompiledQuery, Field
 from malloy_core.errors import MalloyError
@@ -40,6 +48,8 @@ class CheckedRows:
 
     def breaks(self, rule: ColumnRule) -> str:
         """Return the condition for a row that breaks a rule on its own."""
+        if isinstance(rule, Condition):
+            return f"NOT ({condition_sql(rule, self.adapter.quote)})"
         if isinstance(rule, AcceptedValues):
             value, literals = self._compared(rule, rule.values)
             return f"{value} NOT IN ({', '.join(literals)})"

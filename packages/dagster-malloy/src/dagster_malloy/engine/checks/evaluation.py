@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 
+from dagster_malloy.engine.checks.assertions import failing_rows
 from dagster_malloy.engine.checks.columns import compile_alone, evaluate_alone, screen
 from dagster_malloy.engine.checks.scope import Scope
 from dagster_malloy.engine.models import Check
 from dagster_malloy.engine.querying.bound_query import BoundQuery
 from dagster_malloy.engine.results import CheckResult
 from dagster_malloy.engine.reviews import require_reviewed
-from dagster_malloy.engine.rules import ColumnRule, JoinOne
+from dagster_malloy.engine.rules import ColumnRule, JoinOne, NoRows
 from dagster_malloy_warehouses.samples import Sample
 from dagster_malloy_warehouses.syntax import select_from
 from malloy_core.compile.derived import repeated_matches
@@ -75,6 +76,8 @@ def _queries(scope: Scope) -> Iterator[BoundQuery]:
     if isinstance(rule, JoinOne):
         [join] = (each for each in node.definition.joins_one if each.name == rule.join)
         node = repeated_matches(node, join)
+    elif isinstance(rule, NoRows):
+        node = failing_rows(scope)
     each = scope.each_partition(node)
     together = 1 if scope.context.runner.uses_cli(node) else _PARTITIONS_PER_STATEMENT
     while queries := list(islice(each, together)):

@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 from dagster_malloy.engine.export.table_queries import TableQuery, malloy_string
 from malloy_core.compile.linker import quote_name
+from malloy_core.project.expansion import portable
 from malloy_core.project.graph import Edit, Node, edited
 from malloy_core.project.loader import Project
 from malloy_core.project.manifest import Reference, Span, TableRead
@@ -32,7 +33,7 @@ class Rewriter:
 
     def texts(self) -> dict[str, str]:
         """Return the new text of each file."""
-        for node in self._project.nodes():
+        for node in (node for module in self._project.modules.values() for node in module.nodes):
             table = self._tables.get(node)
             if node.definition.kind == "rollup":  # No text defines it, so its query is added.
                 end = len(self._texts[node.file])
@@ -52,7 +53,10 @@ class Rewriter:
             replaced = [edit[:2] for edit in self._edits[file]]
             tags = ((*span, "") for span in spans.tags)
             self._edits[file] += (t for t in tags if not any(_inside(t, r) for r in replaced))
-        return {file: edited(text, self._edits[file]) for file, text in self._texts.items()}
+        return {
+            file: portable(file, edited(text, self._edits[file]), text)
+            for file, text in self._texts.items()
+        }
 
     def _rows(self, node: Node) -> Span:
         return self._spans[node.file].rows[node.definition.body]

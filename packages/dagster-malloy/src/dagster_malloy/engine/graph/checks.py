@@ -12,6 +12,7 @@ from dagster_malloy.engine.models import Check, Key, Model, ModelGraph, key_text
 from dagster_malloy.engine.rules import (
     Freshness,
     JoinOne,
+    NoRows,
     PrimaryKey,
     References,
     Rule,
@@ -97,6 +98,9 @@ def _attached(
     referenced = None
     if isinstance(rule, References):
         referenced = graph.project.find_referenced(node, rule.owner)
+    elif isinstance(rule, NoRows):
+        referenced = graph.project.assertions[node, rule.name]
+    if referenced:
         upstream += read_by(referenced)
     others = () if attach_to else dict.fromkeys(map(key_of, upstream))
     only_warns = isinstance(rule, Freshness) and not rule.error

@@ -28,6 +28,7 @@ from malloy_core.compile.linker import Program, Use, quote_name
 from malloy_core.compile.types import Column, CompiledQuery, Field
 from malloy_core.dialects import dialect_of
 from malloy_core.errors import DatabaseError, ModelError
+from malloy_core.project.expansion import portable
 from malloy_core.project.graph import Node
 
 _RESULT_START = re.compile(rb"^\[\]?\r?$", re.MULTILINE)
@@ -139,7 +140,8 @@ def _write_units(program: Program, folder: Path) -> dict[str, object]:
                 names[given] = f"{given.name}_{len(names)}"
                 url = program.units[given, Use.COMPUTED].url
                 lines.append(f'import {{ {names[given]} is {given.name} }} from "{url}"')
-        (folder / unit.url).write_text(program.bind("\n".join(lines)), encoding="utf-8")
+        text = portable(node.file.removesuffix("nb"), program.bind("\n".join(lines)))
+        (folder / unit.url).write_text(text, encoding="utf-8")
     return {names[n]: unit.given.value for (n, _), unit in program.units.items() if unit.given}
 
 

@@ -38,15 +38,21 @@ def owner_of(
     template = templates[call.name.casefold()]
     macro, terms = template.macro, list(_terms(call.expressions[slot.parameter], templates))
     uses = f'uses "{macro.parameters[slot.parameter]}" in a query of its own'
-    if not macro.is_table and any(map(_counts_rows, terms)):
+    own = [each for each in terms if each.parent_select is call.parent_select]
+    if not macro.is_table and any(map(_counts_rows, own)):
         raise RefusedError(f"{uses}, which has other rows to count. Compute the argument in a CTE.")
     bare = [each.this for each in terms if _is_bare(each) and start_of(each.this) not in done]
     around, advice = next(tables_around(call), []), ""
-    if macro.is_table and any(each.role == "table" for each in template.slots.values()):
+    # A column in the argument's own subquery may be the caller's too.
+    nested = [each for each in bare if each.parent_select is not call.parent_select]
+    bare = [each for each in bare if each.parent_select is call.parent_select]
+    if nested and around:
+        bare = nested
+    elif macro.is_table and any(each.role == "table" for each in template.slots.values()):
         hidden = [each for each in bare if each.name.casefold() in slot.aliases]
         if not (bare and (around or slot.depth > 1 or (hidden and not slot.table))):
             return Owner(tuple(map(start_of, hidden)))
-        advice = " If it is the macro's, write the parameter after a dot in the macro."
+        advice = " If that table is the macro's, write the parameter after a dot in the macro."
     elif not bare or (macro.is_table and not around):
         return Owner()
     elif name := only_name(around):
@@ -54,8 +60,8 @@ def owner_of(
     elif len(around) == 1 and _template_of(around[0].this, templates):
         return Owner(tuple(map(start_of, bare)), around[0].this.name)
     raise RefusedError(
-        f'{uses}, where "{bare[0].name}" could be a column of several tables. If it is the '
-        f"caller's, write it with its table, as in t.{bare[0].name}.{advice}"
+        f'{uses}, where "{bare[0].name}" could be a column of several tables. Write it '
+        f"with its table, as in t.{bare[0].name}.{advice}"
     )
 
 
@@ -71,7 +77,7 @@ def _terms(argument: exp.Expr, templates: Mapping[str, Template]) -> Iterator[ex
         if inner := _template_of(node, templates):
             used = {slot.parameter for slot in inner.slots.values() if slot.role == "expression"}
             waiting += (each for at, each in enumerate(node.expressions) if at in used)
-        elif not isinstance(node, exp.Query):
+        else:
             waiting += node.iter_expressions()
 
 

@@ -52,7 +52,7 @@ class Template:
         names = {}
         for name in sorted(taken & {w.name for w in self.words if w.start in self.bound}):
             stem = name if name.isascii() and name.isidentifier() else "inner"
-            names[name] = next(new for n in count(1) if (new := f"{stem}_{n}") not in used)
+            names[name] = next(new for n in count(1) if (new := f"{stem}_macro_{n}") not in used)
             used.add(names[name])
         return names
 
@@ -142,7 +142,7 @@ def _bound(body: Sql, names: Mapping[int, exp.Identifier]) -> Iterator[tuple[int
     assert body.tree is not None
     tables = [each for each in body.tree.find_all(exp.Table) if not each.alias]
     own = {each.name.casefold() for each in (*body.tree.find_all(exp.TableAlias), *tables)}
-    yield from ((start, "") for start in _lambda_words(body))
+    yield from ((start, "") for start in _lambda_words(body) if start is not None)
     for word in body.words:
         if (node := names.get(word.start)) is None or node.name.casefold() not in own:
             continue

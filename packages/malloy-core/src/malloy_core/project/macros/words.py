@@ -11,6 +11,8 @@ from sqlglot.errors import SqlglotError
 from malloy_core.project.sql_blocks import parse
 
 _NAME = re.compile(r'[^\W\d][\w$]*|".+"|`.+`', re.DOTALL)
+_GIVEN = re.compile(r"\$(?=(WATERMARK|PARTITION_[A-Z]+)(?![\w$]))")
+"""To some dialects, `$A … $B` would be a quoted text."""
 _OPERATOR = re.compile(r"[-+*/%=<>]|[<>!]=|<>|\|\|")
 _OPERAND_EDGE = re.compile(r"[\w'\"`()\[\]]")
 _BEFORE_BRACKETS = re.compile(
@@ -43,17 +45,18 @@ class Sql(NamedTuple):
 
 def read_sql(text: str, dialects: Sequence[str]) -> Sql | None:
     """Read a query in the first dialect that can parse it, or else that can split it into words."""
-    parsing = next((each for each in dialects if parse(text, each)), None)
+    plain = _GIVEN.sub("_", text)
+    parsing = next((each for each in dialects if parse(plain, each)), None)
     for dialect in [parsing] if parsing else dialects:
         if (words := words_of(text, dialect)) is not None:
-            return Sql(text, words, parse(text, dialect), dialect)
+            return Sql(text, words, parse(plain, dialect), dialect)
     return None
 
 
 def words_of(text: str, dialect: str) -> list[Word] | None:
     """Return None if a quote or a comment is not closed."""
     try:
-        tokens = sqlglot.tokenize(text, dialect=dialect)
+        tokens = sqlglot.tokenize(_GIVEN.sub("_", text), dialect=dialect)
     except SqlglotError:
         return None
     words: list[Word] = []

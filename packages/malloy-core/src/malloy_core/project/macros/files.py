@@ -1,0 +1,40 @@
+"""A project's file, with its macros expanded."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache
+
+from malloy_core.errors import ModelError, Problem
+from malloy_core.project.macros.calls import CallError, expand
+from malloy_core.project.macros.library import templates_in
+from malloy_core.project.macros.malloy_calls import expand_malloy
+from malloy_core.project.macros.templates import Template
+from malloy_core.project.sql_headers import is_sql
+
+
+def templates_of(macro_files: Mapping[str, str]) -> Mapping[str, Template]:
+    return _templates(tuple(macro_files.items()))
+
+
+def expand_file(file: str, text: str, macro_files: Mapping[str, str]) -> str:
+    """Return a text with as many lines, and no call of a macro."""
+    templates = templates_of(macro_files)
+    with placed_in(file, text):
+        return expand(text, templates) if is_sql(file) else expand_malloy(file, text, templates)
+
+
+@contextmanager
+def placed_in(file: str, text: str) -> Iterator[None]:
+    """Give a wrong call its place in a file."""
+    try:
+        yield
+    except CallError as error:
+        *above, start = text[: error.offset].split("\n")
+        excerpt = text.split("\n")[len(above)]
+        problem = Problem(str(error), file, len(above) + 1, len(start) + 1, excerpt)
+        raise ModelError([problem]) from None
+
+
+@lru_cache(4)
+def _templates(files: tuple[tuple[str, str], ...]) -> Mapping[str, Template]:
+    return templates_in(dict(files))

@@ -1,6 +1,7 @@
 """How .sql files are found, parsed and linked. No database is needed."""
 
 import json
+import random
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,9 @@ from malloy_core.errors import ModelError
 from malloy_core.project.files import Scope
 from malloy_core.project.loader import load_project, trust_project
 from malloy_core.project.manifest import encode_manifest, write_manifest
+from malloy_core.project.plain_tags import plain_tags
 from malloy_core.project.sql_links import Offered
+from malloy_core.v8 import call_once
 
 TAG = "-- #(dagster)"
 ORDERS = f"{TAG}\nSELECT * FROM raw.orders"
@@ -176,3 +179,24 @@ def test_a_manifest_of_format_2_opens_whole(tmp_path):
     assert stored["format_version"] == 2
     assert json.loads(encode_manifest(trusted.manifest)) == {**stored, "format_version": 3}
     assert models(trusted)["latest"].definition.options.merge_key == ("id",)
+
+
+def test_plain_tags_are_read_as_malloy_reads_them():
+    chance, read = random.Random(1), 0
+    values = ["a", "true", "0", "-12", "007", "1e3", "1a", '""', r'"x \"\\\n é #"', '"$a"', "[]"]
+    values += ["[a, [b, 1]]", '["x",b]', "[a b]", "[a,]", "a { b }", "@none", "a.b", '"""']
+
+    def item(depth):
+        name = chance.choice(["unique", "not_null", "grants", "a", "B_2", "constructor", "-a", "1"])
+        inner = " ".join(item(depth + 1) for _ in range(chance.randrange(3 - depth)))
+        forms = [name, f"{name} {{ {inner} }}", f"{name}{{{inner}}}", f"{name} = {{ {inner} }}"]
+        return chance.choice([*forms, *(f"{name}={chance.choice(values)}" for _ in range(6))])
+
+    for _ in range(2000):
+        notes = [f"#(dagster) {item(0)} {item(0)}" for _ in range(chance.choice([1, 1, 2]))]
+        if (plain := plain_tags(notes)) is not None:
+            outline = call_once("outline", "\n".join([*notes, "query: q is s"]))
+            assert (outline["problems"], outline["definitions"][0]["tags"]) == ([], plain), notes
+            read += 1
+    assert read > 100
+    assert plain_tags(["#(dagster) grants { select=[a] SELECT=[b] }"]) is None

@@ -17,7 +17,7 @@ from malloy_core.cache import digest
 from malloy_core.compile.bindings import Bindings, Stored, local_file
 from malloy_core.compile.givens import GivenValue, varies_by_run
 from malloy_core.compile.placeholders import Placeholder, marker
-from malloy_core.errors import Problem
+from malloy_core.errors import ModelError, Problem
 from malloy_core.project.graph import Edit, Node, edited, in_order
 from malloy_core.project.manifest import Reference
 
@@ -134,6 +134,8 @@ class Program(Bindings):
 
     def _needs(self, step: Step) -> Iterable[Step]:
         node, use = step
+        if node.definition.sql:
+            return []
         if use.computes:
             return steps_below(step, self.stored)
         if node.definition.kind == "query":
@@ -151,6 +153,12 @@ class Program(Bindings):
         return f"{digest(node.signature(), use, dialect)}.malloy"
 
     def _add(self, node: Node, use: Use) -> None:
+        if node.definition.sql and use.computes:  # Only a question can name one in Malloy.
+            message = (
+                f'Malloy reads the SQL model "{node.name}" only from its table, and here it has '
+                "none. Ask `show` or MalloyProject.query, about a model that is stored."
+            )
+            raise ModelError([node.problem(message)])
         if not use.computes:
             self._add_stored(node, use)
         elif node.definition.kind == "view":
@@ -177,7 +185,7 @@ class Program(Bindings):
             # Passed on as it is, since defining it anew would drop its parameters.
             itself = {node.name: (node, Use.COMPUTED)}
             self._unit(step, node.name, itself, f"export {{ {name} }}", relation=token, moved=moved)
-        elif self.opaque and use is Use.STORED:
+        elif node.definition.sql or (self.opaque and use is Use.STORED):
             connection = node.connection or ""
             block = f'{quote_name(connection)}.sql("SELECT * FROM {token} AS kept")'
             body = f"source: {name} is {block}"

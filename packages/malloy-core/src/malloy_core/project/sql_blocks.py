@@ -9,7 +9,6 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import accumulate, pairwise
 
-import sqlglot
 from sqlglot import Dialect, Token, TokenType, exp
 from sqlglot.errors import SqlglotError
 from sqlglot.lineage import lineage
@@ -84,7 +83,7 @@ def is_volatile(sql: str, dialect: str) -> bool:
 def unknown_functions(sql: str, dialect: str) -> set[str]:
     """Return the functions that may be a user's, as `name` or `schema.name` in lower case."""
     dialect = sqlglot_dialect(dialect)
-    known = Dialect.get_or_raise(dialect).parser_class.FUNCTIONS
+    known = _dialect(dialect).parser_class.FUNCTIONS
     try:
         tokens = tokens_of(sql, dialect)
     except SqlglotError:
@@ -211,7 +210,10 @@ def _without_stars(tree: exp.Query, wanted: Sequence[exp.Column]) -> exp.Query:
 
 @lru_cache(4)
 def tokens_of(sql: str, dialect: str) -> list[Token]:
-    return sqlglot.tokenize(sql, dialect=dialect)
+    return _dialect(dialect).tokenize(sql)
+
+
+_dialect = lru_cache(Dialect.get_or_raise)
 
 
 def parse(sql: str, dialect: str) -> exp.Query | None:
@@ -222,16 +224,14 @@ def parse(sql: str, dialect: str) -> exp.Query | None:
 @lru_cache(256)
 def _parse(sql: str, dialect: str) -> exp.Query | None:
     try:
-        tree = sqlglot.parse_one(sql, dialect=dialect)
+        tree, *rest = _dialect(dialect).parser().parse(tokens_of(sql, dialect), sql)
     except (SqlglotError, RecursionError):
         plain = (
             _PIVOT_ORDER.sub(lambda m: m[1] + " " * len(m[2]), sql) if dialect == "duckdb" else sql
         )
         return _parse(plain, dialect) if plain != sql else None
-    if isinstance(tree, exp.Block) and all(
-        isinstance(rest, exp.Semicolon) for rest in tree.expressions[1:]
-    ):
-        tree = tree.expressions[0]
+    if any(each and not isinstance(each, exp.Semicolon) for each in rest):
+        return None
     if isinstance(tree, exp.Pivot | exp.Values):
         return exp.select("*").from_(exp.Subquery(this=tree))
     return tree if isinstance(tree, exp.Query) else None
@@ -293,7 +293,7 @@ def _reads(table: exp.Table, sql: str, dialect: str) -> Iterator[TableRead | Non
             yield None
     elif table.name:
         span, name = _span(*table.parts), table.parts[-1]
-        path, alias = ".".join(part.sql() for part in table.parts), sql[slice(*_span(name))]
+        path, alias = ".".join(map(_written, table.parts)), sql[slice(*_span(name))]
         # sqlglot takes DuckDB's FROM 'file.csv' for a quoted name.
         if not table.db and parse_table_name(table.name).file and f"`{table.name}`" not in sql:
             stem = re.split(r"[/\\]", table.name)[-1].partition(".")[0]
@@ -315,6 +315,11 @@ def _named_by_text(table: exp.Table, sql: str, dialect: str) -> Iterator[TableRe
                 yield _read(path=path, span=span, whole=_call_around(span, sql, dialect))
         case _:
             yield None
+
+
+def _written(part: exp.Expr) -> str:
+    is_plain = isinstance(part, exp.Identifier) and part.name.isidentifier() and not part.comments
+    return (f'"{part.name}"' if part.args.get("quoted") else part.name) if is_plain else part.sql()
 
 
 def _span(*written: exp.Expr) -> Span:

@@ -22,6 +22,7 @@ from malloy_core.redaction import redact
 _GIVEN = re.compile(r"(?<![\w$])\$(WATERMARK|PARTITION_(?:START|END|KEY))(?![\w$])")
 _OPENINGS = ("select", "with", "from", "(", "values", "pivot", "unpivot", "table", "summarize")
 _WRITES = exp.Insert, exp.Update, exp.Delete, exp.Merge, exp.Into
+_MAY_WRITE = re.compile("update|delete|into|insert|merge", re.IGNORECASE)
 _NOT_A_QUERY = "This statement is not a query. A model holds one SELECT, and the build stores it."
 
 
@@ -126,13 +127,14 @@ class _Statement:
         if not self.tokens:
             message = "This file has tags and no query. Write a SELECT, or remove the file."
             raise self._refusal(len(self._text.rstrip()) - 1, message)
-        if self.tokens[0].text.lower() not in _OPENINGS or (self.tree and self.tree.find(*_WRITES)):
+        writes = self.tree and _MAY_WRITE.search(self.sql) and self.tree.find(*_WRITES)
+        if writes or self.tokens[0].text.lower() not in _OPENINGS:
             raise self._refusal(self.tokens[0].start, _NOT_A_QUERY + self._templating())
-        for token in tokens:
-            if any(MEANT_FOR_DAGSTER.match(each.strip()) for each in token.comments):
-                tags = MEANT_FOR_DAGSTER.finditer(self._text, self.tokens[0].start)
+        for tag in MEANT_FOR_DAGSTER.finditer(self.sql):
+            opens_comment = self.sql[: tag.start()].rstrip().endswith(("--", "*"))
+            if opens_comment and not any(t.start <= tag.start() <= t.end for t in tokens):
                 message = "This tag would have no effect here. Put it above the query."
-                raise self._refusal(next(tags).start(), message)
+                raise self._refusal(tag.start(), message)
 
     def unparsed(self) -> ModelError:
         """Return the refusal of SQL whose tables cannot be found out."""

@@ -1,9 +1,9 @@
-"""The tags in a .sql file's header. Malloy's own parser reads them."""
+"""The tags in a .sql file's header, in Malloy's syntax."""
 
-from functools import lru_cache
 from typing import Any
 
 from malloy_core.errors import ModelError, Problem
+from malloy_core.project.plain_tags import plain_tags
 from malloy_core.project.sql_headers import Header, header_of
 from malloy_core.project.tag_values import TagError, read_tags
 from malloy_core.v8 import call_once
@@ -18,14 +18,14 @@ def tags_in(file: str, text: str, header: Header) -> dict[str, Any]:
         if note.startswith("##"):
             message = "Write this tag as #(dagster). For a folder's, write #(dagster) defaults."
             raise refusal(file, text, line, message)
-    if not notes:
-        return {}
-    outline = _outline("\n".join(note for _, note in notes))
-    for problem in outline["problems"]:
-        line = notes[min(problem.get("line", 1), len(notes)) - 1][0]
-        raise refusal(file, text, line, problem["message"])
+    if (tags := plain_tags(note for _, note in notes)) is None:
+        outline = call_once("outline", "\n".join([*(note for _, note in notes), "query: q is s"]))
+        for problem in outline["problems"]:
+            line = notes[min(problem.get("line", 1), len(notes)) - 1][0]
+            raise refusal(file, text, line, problem["message"])
+        tags = outline["definitions"][0]["tags"]
     values: dict[str, Any] = {}
-    for name, value in outline["definitions"][0]["tags"].items():
+    for name, value in tags.items():
         try:
             values |= read_tags({name: value})
         except TagError as error:
@@ -57,8 +57,3 @@ def refusal(file: str, text: str, line: int, message: str, column: int = 0) -> M
     lines = text.split("\n")
     line = min(line, len(lines))
     return ModelError([Problem(message, file, line, column, lines[line - 1])])
-
-
-@lru_cache(256)
-def _outline(notes: str) -> dict[str, Any]:
-    return call_once("outline", f"{notes}\nquery: model is model")

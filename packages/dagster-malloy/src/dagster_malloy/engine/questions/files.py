@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from dagster_malloy.engine.model_files import ModelFiles
-from dagster_malloy.engine.options import RunOptions, serving
+from dagster_malloy.engine.options import RunOptions, offered_by, serving
 from dagster_malloy.engine.querying.connections import Connections
 from dagster_malloy.engine.querying.runner import QueryRunner
 from dagster_malloy.engine.questions.lookup import question_in, require_known_givens
@@ -27,9 +27,13 @@ def open_query(
     if options.project_dir and Path(options.project_dir, path).exists():
         path = Path(options.project_dir, path)
     project = ModelFiles(path).load()
+    config = load_config(project.scope.root, options.config_path)
+    unnamed = {None: database} if database else {}
+    project = project.served_by(
+        offered_by(database if isinstance(database, dict) else unnamed, config)
+    )
     node = question_in(project, text, options.givens)
     require_known_givens(asked, [project], node, "The call")
-    config = load_config(project.scope.root, options.config_path)
     given = database if isinstance(database, dict) else dict.fromkeys(node.connections, database)
     databases = {name: x for name in node.connections if (x := serving(given, name, config))}
     with (

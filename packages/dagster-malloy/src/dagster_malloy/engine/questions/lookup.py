@@ -46,7 +46,7 @@ def find_source(graphs: Sequence[ModelGraph], name: str) -> tuple[ModelGraph, No
     found = _named([_Load(graph.project, graph.by_node) for graph in graphs], name)
     if not (found := [each for each in found if each.node.definition.kind != "view"]):
         return None
-    load, node = _only(found, name)
+    load, node = _only([each for each in found if not each.node.definition.sql] or found, name)
     return graphs[load], node
 
 
@@ -94,6 +94,8 @@ def _question(loads: Sequence[_Load], text: str, givens: Mapping[str, object]) -
 
     start = question.start
     starts = keyed or (_named(loads, start.name) if start and not question.entry.imports else [])
+    # A source on a SQL model's table often has that model's name, and has the measures.
+    starts = [each for each in starts if not each.node.definition.sql] or starts
     if start and starts:
         load, node = _only(starts, owner if keyed else start.name)
         known = {**_names_for(loads[load].project, node), start.name: node}

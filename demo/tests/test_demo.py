@@ -42,6 +42,8 @@ def assert_built_from_the_orders(folder):
     assert sql(folder, "FROM current_orders ORDER BY id") == sql(
         folder, "FROM raw.orders ORDER BY id"
     )
+    reorders = "SELECT count(*) - count(DISTINCT user_id) FROM raw.orders"
+    assert sql(folder, "SELECT sum(reorders) FROM reorders") == sql(folder, reorders)
     month = "date_trunc('month', ordered_on)::DATE"
     for table, by, groups, where, limit in [
         ("category_revenue", "category", "category", "true", 100),

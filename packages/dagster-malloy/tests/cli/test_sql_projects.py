@@ -24,7 +24,7 @@ SHAPES = {
 }
 
 
-def test_sql_gives_the_columns_and_rows_that_the_database_would(shop, on_shop):
+def test_sql_gives_the_columns_and_rows_that_the_database_would(shop, on_shop, command):
     shop.write({f"{name}.sql": f"{TAG}\n{sql}; -- The end." for name, sql in SHAPES.items()})
     inlined = {f"inner_{name}.sql": f"{TAG} materialize=none\n{s}" for name, s in SHAPES.items()}
     shop.write(inlined | {f"via_{name}.sql": f'{TAG}\nFROM "inner_{name}"' for name in SHAPES})
@@ -37,8 +37,9 @@ def test_sql_gives_the_columns_and_rows_that_the_database_would(shop, on_shop):
             assert shop.sql(f'DESCRIBE "{table}"') == shop.sql(f"DESCRIBE FROM ({sql})")
             assert shop.sql(f'FROM "{table}"') == shop.sql(sql)
     assert on_shop("show", "--query", "ordered", "--format", "csv")[1] == "id,amount\n2,20\n1,10\n"
+    described = command("describe", shop.models, "types", "--database", shop.duckdb.database)[1]
     asked = on_shop("show", "--query", "ordered -> { aggregate: n is count() }", "--format", "csv")
-    assert (asked[1], "Unit Price" in on_shop("describe", "types")[1]) == ("n\n2\n", True)
+    assert (asked[1], "Unit Price" in described) == ("n\n2\n", True)
     assert on_shop("show", "--query", "types")[0] == on_shop("validate")[0] == 0
 
 

@@ -192,7 +192,7 @@ def test_plain_tags_are_read_as_malloy_reads_them():
         forms = [name, f"{name} {{ {inner} }}", f"{name}{{{inner}}}", f"{name} = {{ {inner} }}"]
         return chance.choice([*forms, *(f"{name}={chance.choice(values)}" for _ in range(6))])
 
-    for _ in range(2000):
+    for _ in range(3000):
         notes = [f"#(dagster) {item(0)} {item(0)}" for _ in range(chance.choice([1, 1, 2]))]
         if (plain := plain_tags(notes)) is not None:
             outline = call_once("outline", "\n".join([*notes, "query: q is s"]))

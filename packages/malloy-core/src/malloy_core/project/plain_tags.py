@@ -61,7 +61,7 @@ def _value(tokens: list[str], depth: int) -> Any:
         _require(token not in "=,]{}")
         return json.loads(token) if token.startswith('"') else token
     _require(depth < _MAX_DEPTH)
-    items = []
+    items: list[Any] = []
     while tokens[-1] != "]":
         _require(not items or tokens.pop() == ",")
         items.append(_value(tokens, depth + 1))

@@ -1,4 +1,4 @@
-"""Run the unit tests, which are in NAME.test.yaml beside NAME.malloy.
+"""Run the unit tests, which are in NAME.test.yaml beside NAME.malloy or NAME.sql.
 
 Each runs a query on a few rows and compares the result. With a database they run there and write
 nothing. Without one they run on the embedded DuckDB.
@@ -56,7 +56,7 @@ def _selected(
 ) -> dict[UnitTest, OpenLoad]:
     tests = {test: load for load in project.loads for test in find_tests(load.graph.project)}
     if not tests:
-        raise ConfigError("There are no unit tests. Write them in NAME.test.yaml, by NAME.malloy.")
+        raise ConfigError("There are no unit tests. Write them in NAME.test.yaml, by each model.")
     if names:
         known = [test.name for test in tests]
         matches = {n: [k for k in known if k == n or fnmatchcase(k, n)] for n in names}

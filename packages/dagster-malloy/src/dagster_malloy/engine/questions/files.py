@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from dagster_malloy.engine.model_files import ModelFiles
-from dagster_malloy.engine.options import RunOptions, offered_by, serving
+from dagster_malloy.engine.options import GivenDatabases, RunOptions, offered_by, serving
 from dagster_malloy.engine.querying.connections import Connections
 from dagster_malloy.engine.querying.runner import QueryRunner
 from dagster_malloy.engine.questions.lookup import question_in, require_known_givens
@@ -28,7 +28,7 @@ def open_query(
         path = Path(options.project_dir, path)
     project = ModelFiles(path).load()
     config = load_config(project.scope.root, options.config_path)
-    unnamed = {None: database} if database else {}
+    unnamed: GivenDatabases = {None: database} if database else {}
     project = project.served_by(
         offered_by(database if isinstance(database, dict) else unnamed, config)
     )

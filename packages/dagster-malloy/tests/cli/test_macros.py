@@ -119,14 +119,13 @@ def test_an_export_needs_no_macros(shop, on_shop):
         query: a is duckdb.table('orders') -> { select: x is doubled!number(amount); order_by: x }
         query: b is duckdb.sql("SELECT doubled(1 + 1) AS x") -> { select: x }
     """
-    shop.write({"macros.sql": MACROS, "m.malloy": unstored})
+    notebook = f">>>markdown\n# Doubled\n>>>malloy\n{unstored}"
+    shop.write({"macros.sql": MACROS, "m.malloy": unstored, "n.malloynb": notebook})
     assert on_shop("export", "--output", shop.folder / "package")[0] == 0
-    [file] = (shop.folder / "package").rglob("*.malloy")
-    assert "macro" not in file.read_text()
-    rows = [
-        MalloyResource().execute_query(file, name, database=shop.duckdb).rows() for name in "ab"
-    ]
-    assert rows == [[(10,), (20,), (40,)], [(4,)]]
+    for file in shop.folder / "package/m.malloy", shop.folder / "package/n.malloynb":
+        assert "macro" not in file.read_text()
+        rows = [MalloyResource().execute_query(file, q, database=shop.duckdb).rows() for q in "ab"]
+        assert rows == [[(10,), (20,), (40,)], [(4,)]]
     shop.write({"m.malloy": unstored.replace("(amount)", "(amount + 1)")})
     code, _, error = on_shop("export", "--output", shop.folder / "other")
     assert (code, "m.malloy:2" in error, "as a dimension" in error) == (1, True, True), error

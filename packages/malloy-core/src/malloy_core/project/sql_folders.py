@@ -16,7 +16,7 @@ from malloy_core.project.manifest import ModelFile
 from malloy_core.project.sql_headers import header_of, is_sql, model_name
 
 _HOLDS_SQL = re.compile(r"\bsql\s*\(|[\w`]\s*!\s*\w*\s*\(|\bassert(_empty)?\b", re.IGNORECASE)
-_MACRO_NAME = re.compile(r"\bmacro\b(?=(?:\s|--.*\n|/\*[\s\S]*?\*/)+(\w+)\s*[(/-])")
+_MACRO_NAME = re.compile(r"\bmacro\b(?=(?:\s|--.*\n|/\*(?:[^*]|\*(?!/))*\*/)+(\w+)\s*[(/-])")
 
 
 class SqlFolder:

@@ -37,7 +37,8 @@ class CallError(ValueError):
 
 def expand(sql: str, templates: Mapping[str, Template], connection: str = "") -> str:
     """Return a query with its calls expanded, and with as many lines. Raises `CallError`."""
-    read = read_sql(sql, dialects_for(connection))
+    folded = sql.casefold()
+    read = any(name in folded for name in templates) and read_sql(sql, dialects_for(connection))
     return edited(sql, Calls(read, templates).edits()) if read else sql
 
 

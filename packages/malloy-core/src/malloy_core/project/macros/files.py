@@ -9,7 +9,7 @@ from malloy_core.project.macros.calls import CallError, expand
 from malloy_core.project.macros.library import templates_in
 from malloy_core.project.macros.malloy_calls import expand_malloy
 from malloy_core.project.macros.templates import Template
-from malloy_core.project.sql_headers import is_sql
+from malloy_core.project.sql_headers import header_of, is_sql
 
 
 def templates_of(macro_files: Mapping[str, str]) -> Mapping[str, Template]:
@@ -20,7 +20,11 @@ def expand_file(file: str, text: str, macro_files: Mapping[str, str]) -> str:
     """Return a text with as many lines, and no call of a macro."""
     templates = templates_of(macro_files)
     with placed_in(file, text):
-        return expand(text, templates) if is_sql(file) else expand_malloy(file, text, templates)
+        if not is_sql(file):
+            return expand_malloy(file, text, templates)
+        # The model's parser blanks the header too, so both share one tree if nothing is expanded.
+        end = header.end if (header := header_of(text)) else 0
+        return text[:end] + expand(" " * end + text[end:], templates)[end:]
 
 
 @contextmanager

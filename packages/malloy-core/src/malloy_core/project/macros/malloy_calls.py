@@ -106,7 +106,7 @@ def for_other_tools(file: str, text: str) -> str:
 
     if (new := _rewritten(file, text, rewrite)) == text:
         return text
-    start = len(text) - len(_code(file, text).lstrip())
+    start = len(text) - len(_code(file, text).lstrip("; \n"))
     return new[:start] + _SQL_FUNCTIONS + new[start:]
 
 
@@ -152,8 +152,6 @@ def _block(
     start, end = site.span
     stand_ins = _with(site, [f"(SELECT 'embedded {number}')" for number in range(len(parts))])
     sql = edited(text, stand_ins, (start + 3, end - 3)) if site.sql is None else site.sql
-    if not any(name in sql.casefold() for name in templates):
-        return None
     try:
         new = expand(sql, templates, site.connection)
     except CallError as error:

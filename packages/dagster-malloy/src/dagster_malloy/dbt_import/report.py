@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from dagster_malloy.dbt_import.asset_keys import shares_graph
+from dagster_malloy.dbt_import.checks.interleaving import Interleaving
 from dagster_malloy.dbt_import.context import Context
 from dagster_malloy.dbt_import.project import DbtProject, Note, Topic
 from dagster_malloy.engine.progress import counted
@@ -27,11 +28,12 @@ line of `definitions.py`. The asset keys there are those of dagster-dbt's defaul
 from dagster_dbt import DbtCliResource, dbt_assets
 
 DBT_PROJECT = Path(__file__).parent / {project}
+DBT_MANIFEST = Path(__file__).parent / {manifest}
+{moved}
 
-
-@dbt_assets(manifest=Path(__file__).parent / {manifest}, {selection})
+@dbt_assets(manifest=DBT_MANIFEST{exclude})
 def dbt_models(context: dg.AssetExecutionContext, dbt: DbtCliResource):
-    yield from dbt.cli(["build"], context=context).stream()
+    yield from dbt.cli({command}, context=context).stream()
 
 
 defs = dg.Definitions(
@@ -39,6 +41,11 @@ defs = dg.Definitions(
     resources={{"malloy": MalloyResource(), "dbt": DbtCliResource(DBT_PROJECT)}},
 )
 ```
+"""
+_IN_STEPS = """
+dbt reads models that have moved, so Dagster runs dbt in several steps. With `buildable`, a test
+waits for the step that builds the last of its tables. A test of unrelated models in different
+steps is run only by `dbt test`.
 """
 
 
@@ -151,13 +158,20 @@ def _beside_dbt(context: Context) -> str:
     def path(to: Path) -> str:
         return json.dumps(Path(os.path.relpath(to, context.output)).as_posix(), ensure_ascii=False)
 
-    stored = [table for table in context.project.tables.values() if not table.is_ephemeral]
-    kept, ours = [t for t in stored if t.kept], [t for t in stored if t.is_ours]
-    option, tables = ("select", kept) if len(kept) <= len(ours) else ("exclude", ours)
-    names = Counter(table.node.name for table in stored)
-    selectors = (t.node.name if names[t.node.name] == 1 else ".".join(t.node.fqn) for t in tables)
-    selection = f"{option}={json.dumps(' '.join(selectors), ensure_ascii=False)}" if tables else ""
-    root, manifest = path(context.folder.root), path(context.folder.manifest_file)
-    return _BESIDE_DBT.format(project=root, manifest=manifest, selection=selection).replace(
-        ", )", ")"
-    )
+    tables = context.project.tables.values()
+    stored = [t for t in tables if not (t.is_ephemeral or t.node.source_name)]
+    # A name selects whatever has it: a model, a package or a top folder.
+    uses = Counter(part for t in stored for part in (t.node.name, *t.node.fqn[:-1][:2]))
+    moved = [t.node for t in stored if t.is_ours]
+    selectors = " ".join(sorted(n.name if uses[n.name] == 1 else ".".join(n.fqn) for n in moved))
+    lines = textwrap.wrap(selectors, 90, break_long_words=False, break_on_hyphens=False)
+    listed = "".join(f"    {json.dumps(f'{line} ', ensure_ascii=False)}\n" for line in lines)
+    in_steps = Interleaving(context.project).dbt_reads_ours
+    # Excluding a model excludes the tests that read it, which have moved with it.
+    return _BESIDE_DBT.format(
+        project=path(context.folder.root),
+        manifest=path(context.folder.manifest_file),
+        moved=f"MOVED = (\n{listed}).strip()\n" if moved else "",
+        exclude=", exclude=MOVED" if moved else "",
+        command=json.dumps(["build", *["--indirect-selection", "buildable"] * in_steps]),
+    ) + (_IN_STEPS if in_steps else "")

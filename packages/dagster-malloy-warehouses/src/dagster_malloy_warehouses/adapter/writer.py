@@ -48,6 +48,8 @@ class Writer(Catalog):
     """Whether REVOKE needs CASCADE, to reach those to whom a role has passed a privilege on."""
     counts_changes: ClassVar[bool] = False
     """Whether `change_rows` sets `changed_rows`, and can be called twice in one transaction."""
+    counts_cheaply: ClassVar[bool] = False
+    """Whether COUNT(*) of a whole table reads next to nothing, as in a columnar store."""
     changed_rows = 0
     """How many rows the last statement changed."""
     tries = 1
@@ -160,6 +162,10 @@ class Writer(Catalog):
         """Return how many rows the target has, just after `replace`."""
         known = self.known_row_count(target)
         return self.count(self._own_rows(target)) if known is None else known
+
+    def cheap_row_count(self, target: Target) -> int | None:
+        """Return how many rows the target has, unless that would cost more as the table grows."""
+        return self.count(self._own_rows(target)) if self.counts_cheaply else None
 
     def annotate(self, spec: TableSpec) -> list[str]:
         """Set the comments of a table or view that exists."""

@@ -55,7 +55,7 @@ def look(adapter: Adapter, build: Build, began: datetime, in_full: bool = False)
     missing = Difference(f"its {build.strategy.kind} is missing", is_edit=True)
     difference = build.code.difference(mark) if existing else missing
     basis = Basis(build.target, began, existing, mark, difference, build.full_refresh, is_foreigner)
-    repaired = unseen(build.input_repairs, mark and mark.began, mark.seen if mark else ())
+    repaired = unseen(build.input_repairs, mark.began, mark.seen) if mark else build.input_repairs
     code = code_hashes(build.code.fingerprint, build.code.recipe)
     return replace(basis, since=build.since, repaired=repaired, code=code)
 

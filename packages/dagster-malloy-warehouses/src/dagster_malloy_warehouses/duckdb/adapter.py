@@ -31,7 +31,7 @@ class DuckDBAdapter(DuckDBCatalog):
     The indexes, constraints and defaults of users carry over to the table that a rebuild makes.
     """
 
-    indexes = counts_changes = True
+    indexes = counts_changes = counts_cheaply = True
     clustering = "sorted"
 
     def _create_schema(self, target: Target) -> None:

@@ -14,6 +14,8 @@ from dagster_malloy_warehouses.relations import Existing, TableSpec, Target
 from malloy_core.compile.types import Column
 from malloy_core.errors import DatabaseError
 
+_SMALL_BYTES = 32 * 2**20
+"""A table of this size is counted in about 10 ms."""
 _SMALL_COST = 10_000  # In the planner's units: about a tenth of a second.
 _LOCK_SECONDS = (0.1, 0.2, 0.4, 0.8, 1.5)  # Autovacuum gives way only after a second.
 _LOCK_TIMEOUT, _DEADLOCK = "55P03", "40P01"
@@ -189,6 +191,14 @@ class PostgresAdapter(PostgresCatalog):
 
     def count_table(self, target: Target) -> int:
         return super().count_table(target) if self._row_count is None else self._row_count
+
+    def cheap_row_count(self, target: Target) -> int | None:
+        # The table's parts or children would each have a size of their own.
+        [(count,)] = self.execute(
+            f"SELECT CASE WHEN pg_relation_size(c.oid) < {_SMALL_BYTES} AND NOT c.relhassubclass"
+            f" THEN (SELECT COUNT(*) FROM {self._own_rows(target)}) END {self.catalog_entry(target)}"
+        )
+        return None if count is None else int(count)
 
     def index(self, target: Target, lookups: Sequence[Sequence[str]]) -> list[str]:
         # An index of anyone's that starts with the columns will do.

@@ -20,6 +20,7 @@ _log = logging.getLogger(__name__)
 class RedshiftAdapter(RedshiftCatalog):
     """A table's widths and keys cannot change in a transaction, so they do before or after it."""
 
+    counts_cheaply = True
     clustering = "declared"
 
     def __init__(self, resource: Any) -> None:

@@ -40,6 +40,7 @@ class TrinoAdapter(TrinoCatalog):
     """Publishes a build's rows as one Iceberg commit: CREATE OR REPLACE TABLE, or MERGE."""
 
     temporary_tables = transactions = transactional_ddl = False
+    counts_cheaply = True
     clustering = "declared"
 
     def __init__(self, resource: Any) -> None:

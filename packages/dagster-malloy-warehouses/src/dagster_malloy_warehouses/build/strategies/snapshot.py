@@ -186,10 +186,11 @@ class Snapshot(Strategy):
         stored: columns.Columns,
         key: MergeKey,
     ) -> History:
-        period = [
+        start, end = (
             adapter.column_in(stored, name) or Column(name, adapter.timestamp_type)
             for name in (self.valid_from, self.valid_to)
-        ]
+        )
+        period = start, end
         values = columns.missing(adapter, columns.after(adapter, stored, new, self.keys), period)
         ignored = [columns.tagged(adapter, new, "ignore", name) for name in self.ignore]
         updated_at = adapter.column_in(new, self.updated_at or "")

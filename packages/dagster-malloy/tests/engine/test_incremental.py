@@ -183,8 +183,7 @@ def test_a_query_on_a_snapshot_sees_the_current_rows_and_its_table_has_the_histo
     shop.sql("UPDATE users SET name = 'Anna' WHERE id = 1")
     found = ran(shop, assets, config={"full_refresh": True}).metadata("m/history")
     assert (found["malloy/rows_added"], found["malloy/rows_closed"]) == (1, 1)
-    assert "Anna" in found["preview"]
-    assert "Ann " not in found["preview"]
+    assert found["preview"].index("Anna") < found["preview"].index("Ann ")
     for table in ("now_named", "in_sql"):
         assert shop.sql(f"FROM {table} ORDER BY id") == [(1, "Anna"), (2, "Bo")]
     assert shop.sql("FROM versions") == [(3,)]

@@ -196,7 +196,8 @@ class PostgresAdapter(PostgresCatalog):
         # The table's parts or children would each have a size of their own.
         [(count,)] = self.execute(
             f"SELECT CASE WHEN pg_relation_size(c.oid) < {_SMALL_BYTES} AND NOT c.relhassubclass"
-            f" THEN (SELECT COUNT(*) FROM {self._own_rows(target)}) END {self.catalog_entry(target)}"
+            f" THEN (SELECT COUNT(*) FROM {self._own_rows(target)}) END"
+            f" {self.catalog_entry(target)}"
         )
         return None if count is None else int(count)
 

@@ -19,13 +19,14 @@ from dagster import (
 from dagster_malloy.engine.building.column_lineage import direct_sources
 from dagster_malloy.engine.models import ModelGraph, key_text
 from dagster_malloy.engine.options import RunOptions
-from dagster_malloy.engine.progress import describe_error, optional_detail
+from dagster_malloy.engine.progress import counted, describe_error, optional_detail
 from dagster_malloy.engine.results import CheckResult, ModelResult
 from dagster_malloy.rendering.lineage import render_column_lineage
-from dagster_malloy.rendering.markdown import code_block
+from dagster_malloy.rendering.markdown import code_block, escape, joined
 from dagster_malloy.rendering.reports import REPORT_ROWS, render_report
-from dagster_malloy.rendering.results import render_result
+from dagster_malloy.rendering.results import is_plain, render_result
 from dagster_malloy_warehouses.samples import Sample
+from malloy_core.compile.types import Field
 from malloy_core.redaction import redact
 
 Metadata = dict[str, Any]
@@ -63,11 +64,11 @@ def describe(graph: ModelGraph, result: ModelResult, preview_rows: int) -> Descr
             to |= make(*arguments)
 
     if result.sample:
-        add(shared, "preview", _of_sample, result, result.sample, preview_rows)
+        add(shared, "preview", _of_sample, result, result.sample, preview_rows, result.sampled)
     for key, sample in result.partitions.items():
         own = described.each.setdefault(key, {}) if len(result.partitions) > 1 else shared
         own["dagster/partition_row_count"] = sample.total
-        add(own, "preview", _of_sample, result, sample, preview_rows)
+        add(own, "preview", _of_sample, result, sample, preview_rows, f"Only the partition {key}")
     if any("preview" in own for own in described.each.values()):
         # Dagster lists a partition's own entries last, below the SQL, unless they replace one.
         shared["preview"] = MetadataValue.md("Each partition has its own preview.")
@@ -132,17 +133,26 @@ def _of_build(result: ModelResult) -> Metadata:
     return {name: value for name, value in found.items() if value is not None}
 
 
-def _of_sample(result: ModelResult, sample: Sample, preview_rows: int) -> Metadata:
+def _of_sample(result: ModelResult, sample: Sample, preview_rows: int, which: str) -> Metadata:
     found = _metrics(sample.rows[0]) if sample.total == 1 else {}
     tags = result.tags if len(result.partitions) <= _MAX_CHARTS_IN_RANGE else {}
     shown = {
         "report": REPORT_ROWS * result.model.node.definition.dashboard,
         "preview": preview_rows * (result.model.role != "dashboard"),
     }
+    fields = result.fields
+    if result.has_versions and is_plain(tags):
+        period = result.model.tags.valid_from, result.model.tags.valid_to
+        stored = {name.casefold(): name for row in sample.rows[:1] for name in row}
+        fields += tuple(Field(stored.get(name.casefold(), name), "timestamp") for name in period)
+    whole = (
+        "" if result.row_count is None else f" The table has {counted(result.row_count, 'row')}."
+    )
+    caption = which and f"*{escape(which)}.{whole}*"
     for name, rows in shown.items():
         if rows:
-            text = render_result(result.fields, tags, sample, max_rows=rows)
-            found[name] = MetadataValue.md(text)
+            text = render_result(fields, tags, sample, max_rows=rows)
+            found[name] = MetadataValue.md(joined(caption, text))
     return found
 
 

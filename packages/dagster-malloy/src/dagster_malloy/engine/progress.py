@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from textwrap import indent
 from typing import TypeVar
 
-from dagster_malloy.engine.models import key_text
+from dagster_malloy.engine.models import Check, key_text
 from dagster_malloy.engine.plan import Task
 from dagster_malloy.engine.results import CheckResult, Failure, ModelResult, Outcome
 from dagster_malloy_warehouses.samples import row_line
@@ -108,11 +108,15 @@ def work_done(result: ModelResult) -> tuple[str, str]:
 
 def check_done(result: CheckResult) -> tuple[str, str, str]:
     """Return a word, the check and what it found, such as `Failed`, `a on b` and `5 bad rows`."""
-    name = f"{result.check.name} on {key_text(result.check.key)}"
+    name = _named(result.check)
     if result.passed:
         return "Passed", name, ""
     found = "could not run" if result.error else found_by(result)
     return "Warning" if result.severity == "warn" else "Failed", name, found
+
+
+def _named(check: Check) -> str:
+    return f"{check.name} on {key_text(check.key)}"
 
 
 def status_line(word: str, subject: str, detail: str) -> str:
@@ -120,9 +124,11 @@ def status_line(word: str, subject: str, detail: str) -> str:
 
 
 def failing_lines(result: CheckResult) -> list[str]:
-    """Return a line for each of the first few rows that a check found."""
+    """Return a line for each of the first few rows that a check found, and one for the rest."""
     rows = result.failing_rows.rows if result.failing_rows else ()
-    return [row_line(row.items()) for row in rows[:_ROWS_IN_MESSAGE]]
+    lines = [row_line(row.items()) for row in rows[:_ROWS_IN_MESSAGE]]
+    more = result.failing_rows.total - len(lines) if result.failing_rows and lines else 0
+    return lines + [f"and {more:,} more"] * (more > 0)
 
 
 def counted(count: int, noun: str) -> str:
@@ -150,8 +156,10 @@ def optional_detail(what: str, notes: list[str], wording: Wording) -> Iterator[N
 
 
 def describe_failure(failure: Failure, wording: Wording) -> str:
-    message = indent(describe_error(failure.error, wording), "  ")
-    return f'{failure.node.place}: "{failure.node.title}" failed.\n{message}'
+    node, message = failure.node, describe_error(failure.error, wording)
+    # A fault in a model's text comes with its own place, which is the more exact.
+    place = "" if message.startswith(f"{node.file}:") else f"{node.place}: "
+    return f'{place}"{node.title}" failed.\n{indent(message, "  ")}'
 
 
 def failure_summary(failures: Sequence[Failure], skipped: Sequence[Task], wording: Wording) -> str:
@@ -159,7 +167,7 @@ def failure_summary(failures: Sequence[Failure], skipped: Sequence[Task], wordin
     lines = [describe_failure(failure, wording) for failure in failures]
     if names := [task.label for task in skipped if task.model]:
         lines.append(f"Not built, because they depend on that: {', '.join(names)}.")
-    if names := [check.name for task in skipped for check in task.checks]:
+    if names := [_named(check) for task in skipped for check in task.checks]:
         lines.append(f"Checks not run: {', '.join(names)}.")
     return "\n".join(lines)
 

@@ -48,6 +48,8 @@ class ModelResult:
     """It is a snapshot."""
     sample: Sample | None = None
     """The first rows of an unpartitioned result."""
+    sampled: str = ""
+    """Which rows `sample` is taken from, if not from all: "Only the current versions"."""
     partitions: Mapping[str, Sample] = field(default_factory=dict)
     """The first rows of each partition, and its size."""
     frame: object = None

@@ -115,7 +115,7 @@ def plan_chart(result: Rows) -> Chart | None:
     has_gaps = len(found) < len(rows) * len(channels.ys)
     notes = joined(
         _rows_note(len({point.row for point in points}), result.total),
-        "*They include the highs and lows of every part of each line.*" * bool(result.outline),
+        "*Each line is traced by its highs and lows.*" * bool(result.outline),
         *limits,
         "*Null, NaN and infinite values are not drawn.*" if has_gaps else "",
         _fields_note(result.fields, channels, points),

@@ -2,7 +2,13 @@
 
 from collections.abc import Sequence
 
-from dagster_malloy.rendering.charts import CHART_ROWS, NoChart, chart_kind, plan_chart
+from dagster_malloy.rendering.charts import (
+    CHART_ROWS,
+    NoChart,
+    chart_kind,
+    plan_chart,
+    requested_kind,
+)
 from dagster_malloy.rendering.fields import Row, Rows, Tags, has, is_nest, label, nested, shown, tag
 from dagster_malloy.rendering.markdown import NOTE_BYTES, counted, escape, joined, size, within
 from dagster_malloy.rendering.pictures import picture
@@ -18,6 +24,15 @@ def rows_needed(tags: Tags, fields: Sequence[Field], default: int) -> int:
     """Return how many rows to sample: `default`, or up to 1,000 for a chart that can be drawn."""
     kind = chart_kind(tags) if default and len(fields) != 1 else None
     return max(default, CHART_ROWS[kind]) if kind else default
+
+
+def is_plain(tags: Tags) -> bool:
+    """Tell whether a result with these tags is shown as a table of its rows."""
+    return not (requested_kind(tags) or _is_dashboard(tags))
+
+
+def _is_dashboard(tags: Tags) -> bool:
+    return has(tags, "dashboard") or tag(tags, "viz") == "dashboard"
 
 
 def render_result(
@@ -40,7 +55,7 @@ def render_result(
 
 
 def _render(result: Rows, max_rows: int, budget: int, level: int, with_rows: bool = False) -> str:
-    if result.rows and (has(result.tags, "dashboard") or tag(result.tags, "viz") == "dashboard"):
+    if result.rows and _is_dashboard(result.tags):
         return _dashboard(result, max_rows, budget, level)
     try:
         return _chart(result, max_rows, budget, with_rows) or table(result, max_rows, budget)

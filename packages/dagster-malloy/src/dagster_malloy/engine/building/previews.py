@@ -6,6 +6,7 @@ from functools import partial
 
 import msgspec
 
+from dagster_malloy.engine.building.line_charts import with_outline
 from dagster_malloy.engine.building.strategies.incremental import start_of
 from dagster_malloy.engine.building.wanted import Wanted
 from dagster_malloy.engine.models import Model
@@ -15,7 +16,7 @@ from dagster_malloy.engine.progress import optional_detail
 from dagster_malloy.engine.querying.bound_query import BoundQuery
 from dagster_malloy.engine.results import ModelResult
 from dagster_malloy.rendering.reports import REPORT_ROWS
-from dagster_malloy.rendering.results import rows_needed
+from dagster_malloy.rendering.results import is_plain, rows_needed
 from dagster_malloy_warehouses.build.decisions import Build
 from dagster_malloy_warehouses.build.partition_filter import predicate
 from dagster_malloy_warehouses.build.publishing import Built
@@ -50,6 +51,9 @@ def table_result(options: RunOptions, wanted: Wanted, build: Build, built: Built
         counts=built.counts,
         has_versions=build.strategy.keeps_history,
     )
+    if options.previews and built.row_count is None and build.strategy.keeps_rows:
+        with optional_detail("row count", notes, options.wording):
+            result = replace(result, row_count=query.adapter.cheap_row_count(build.target))
     with optional_detail("preview", notes, options.wording):
         result = _with_preview(options, result, query, build, built)
     return replace(result, notes=tuple(notes))
@@ -73,18 +77,41 @@ def _with_preview(
         stored = query.reading(relation, predicate(adapter, (*partitions.values(),), built.columns))
         total = None if build.full_refresh else built.partition_row_count
         take = partial(stored.sample, total=total)
-    elif is_cheap and (rows := build.strategy.latest_rows(adapter, built.columns)):
-        # The rows of this run. To sort or count the others would cost more with every run.
-        stored, total = query.reading(relation, rows), built.partition_row_count
-        take = partial(stored.sample, total=total)
-        result = with_samples(result, stored, take, {}, preview_rows, total)
-        return replace(result, row_count=built.row_count)
     else:
-        stored, total = query.reading(relation), built.row_count
+        rows = build.strategy.latest_rows(adapter, built.columns) if is_cheap else None
+        if result.has_versions:
+            result, query, rows = _of_versions(result, query, built, rows)
+        elif result.start is not None:
+            which = f"Only the rows from {result.start} on, which this run recomputed"
+            result = replace(result, sampled=which)
+        if rows:  # To sort or count the others would cost more with every run.
+            stored = query.reading(relation, rows)
+            total = built.partition_row_count
+            take = partial(stored.sample, total=total)
+            sampled = with_samples(result, stored, take, {}, preview_rows, total)
+            return replace(sampled, row_count=result.row_count)
+        stored, total = query.reading(relation), result.row_count
         take = partial(
             adapter.sample_table, build.target, stored.query, total=total, built=built.columns
         )
     return with_samples(result, stored, take, partitions, preview_rows, total)
+
+
+def _of_versions(
+    result: ModelResult, query: BoundQuery, built: Built, current: str | None
+) -> tuple[ModelResult, BoundQuery, str | None]:
+    """Choose a snapshot's rows and their order. Without `current`, they can only be listed."""
+    if not current:
+        return replace(result, sampled="Some of all the versions"), query, None
+    which = "Only the current versions"
+    start = query.adapter.column_in(built.columns, result.model.tags.valid_from)
+    # A chart or a metric must not take several versions of a row.
+    if start and is_plain(result.tags) and built.partition_row_count != 1:
+        if result.row_count is not None:  # Otherwise the history is too large to read for this.
+            which, current = "All the versions", None
+        newest = msgspec.structs.replace(query.query, order_by=((start.name, "desc"),))
+        which, query = f"{which}, newest first", replace(query, query=newest)
+    return replace(result, sampled=which), query, current
 
 
 def with_samples(
@@ -104,7 +131,7 @@ def with_samples(
         return replace(result, partitions=_sample_each(query, partitions, shown or 1))
     # With nothing to show, a single row is still wanted for its metrics.
     limit = rows_needed(result.tags, result.fields, shown) if shown else int(total in (1, None))
-    sample = take(limit)
+    sample = with_outline(query, take(limit))
     if partitions:
         return replace(result, partitions=dict.fromkeys(partitions, sample))
     return replace(result, sample=sample, row_count=sample.total)

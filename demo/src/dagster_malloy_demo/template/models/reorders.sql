@@ -5,10 +5,7 @@
 -- #(dagster) descriptions { reorders="Orders after a customer's first." }
 -- #(dagster) descriptions { median_days="Days since the order before." }
 WITH gaps AS (
-  SELECT
-    user_id,
-    ordered_on - lag(ordered_on) OVER (PARTITION BY user_id ORDER BY ordered_on) AS days
-  FROM current_orders
+  SELECT user_id, days_since_last(ordered_on, user_id) AS days FROM current_orders
 )
 SELECT channel, count(days) AS reorders, median(days) AS median_days
 FROM gaps

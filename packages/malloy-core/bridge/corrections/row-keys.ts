@@ -17,7 +17,7 @@ export const addsRows = (field: ir.FieldDef | ir.StructDef) =>
   "matrixOperation" in field && /right|full/.test(field.matrixOperation ?? "");
 
 /** Whether a condition holds only where the field at this path is equal to something. */
-function equates(e: ir.Expr | undefined, path: string[]): boolean {
+export function equates(e: ir.Expr | undefined, path: string[]): boolean {
   if (e?.node === "()") return equates(e.e, path);
   if (e?.node !== "and" && e?.node !== "=") return false;
   const isField = (side: ir.Expr) => side.node === "field" && `${side.path}` === `${path}`;

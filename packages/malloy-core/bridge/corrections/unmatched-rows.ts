@@ -1,12 +1,12 @@
 // `orders.avg(orders.amount ?? 0)` is an average over orders. But an outer join leaves a row of nulls
 // for a user who has none, and Malloy takes that for an order wherever the expression has a value.
-import { childrenOf } from "../expressions.ts";
+import { childrenOf, nameOf } from "../expressions.ts";
 import { FieldInstanceResultRoot, type ir, type QueryStruct } from "../internals.ts";
 import { type Change, isAggregate, levelsIn, rewriteLevel } from "../levels/measures.ts";
 import { correction } from "../patches.ts";
-import { addsRows } from "./row-keys.ts";
+import { addsRows, equates } from "./row-keys.ts";
 
-const { patch } = correction("unmatched-rows");
+const { patch, amends } = correction("unmatched-rows");
 
 /** Operators that are null if any operand is null. */
 const STRICT =
@@ -62,6 +62,15 @@ export class Absence {
   }
 }
 
+/** For a source with a primary key that it is not joined on, a column that it is joined on. */
+function joinColumnOf(joined: QueryStruct): string | undefined {
+  const def = joined.structDef as ir.JoinFieldDef, key = joined.primaryKey();
+  const isJoinedOn = (field: ir.FieldDef) =>
+    !("e" in field && field.e) && equates(def.onExpression, [nameOf(def), nameOf(field)]);
+  const column = key && !isJoinedOn(key.fieldDef) && def.fields.find(isJoinedOn);
+  return column && amends() ? nameOf(column) : undefined;
+}
+
 /**
  * The condition that the source at this path has a match, or nothing if it always has one.
  * Call this before Malloy decides which sources need a key.
@@ -77,10 +86,10 @@ export function presenceOf(root: FieldInstanceResultRoot, source: QueryStruct, p
   );
   if (!root.joins.has(joined.getIdentifier()) || !(hasRightJoin || isOuter(joined))) return;
   if (!joined.primaryKey()) root.addStructToJoin(joined, { isCount: true });
-  return {
-    node: "is-not-null",
-    e: { node: "field", path: [...path, "__distinct_key"] },
-  } as ir.Expr;
+  // No aggregate may need the primary key, and then nothing verifies that it has no nulls.
+  const isPlain = !hasRightJoin && source.getStructByName(path) === joined;
+  const name = (isPlain && joinColumnOf(joined)) || "__distinct_key";
+  return { node: "is-not-null", e: { node: "field", path: [...path, name] } } as ir.Expr;
 }
 
 /** Whether an expression names a field of a join, itself or through a dimension. */

@@ -89,6 +89,10 @@ class _Planner:
     def _counts_repeats(self, aggregate: Aggregate) -> bool:
         """A count gains from a plan, unless it is that of a `join_one`'s distinct keys."""
         source = self._stage.sources[aggregate.source or 0]
+        # On Postgres, it does not gain if a `join_many` is grouped by more than its key.
+        grouped = self._tree.with_parents(reads_of(each.value for each in self._dimensions))
+        if self._stage.dialect == "postgres" and any(self._tree[n].source.is_many for n in grouped):
+            return False
         return aggregate.once and not (aggregate.source and source.key and not source.is_many)
 
     def _column(self, dimension: Term, has_windows: bool) -> str:

@@ -164,3 +164,9 @@ def test_declared_checks_run_through_the_cli(shop, request, seen):
         "references_amount": 3,
         "freshness": 0,
     }
+
+
+def test_the_cli_is_given_macros_expanded(shop, execute):
+    shop.write({"macros.sql": "-- #(dagster) macros\nCREATE MACRO doubled(x) AS x * 2"})
+    query = "query: q is sales -> { select: twice is doubled!number(amount); order_by: twice }"
+    assert execute(SALES + query)["twice"].to_list() == [10, 20, 40]

@@ -3,10 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from dagster_malloy_warehouses.adapter import Adapter
-from dagster_malloy_warehouses.build.strategies.columns import tagged
 from dagster_malloy_warehouses.syntax import RESULT
 from malloy_core.compile.types import Column
-from malloy_core.errors import DatabaseError
+from malloy_core.errors import DatabaseError, suggestion
 
 
 def cast_rows(adapter: Adapter, types: Mapping[str, str], rows: str, of: Sequence[Column]) -> str:
@@ -23,7 +22,7 @@ def require_whole_texts(
 ) -> None:
     """Refuse a text that is too long for its type. A cast would cut it without a word."""
     for name, type_ in types.items():
-        column = tagged(adapter, of, "column_types", name)
+        column = _named(adapter, of, name)
         if "(" in type_ and adapter.family(column) == adapter.family(Column(name, type_)) == "text":
             value = adapter.quote(column.name)
             cut = f"LENGTH(CAST({value} AS {type_})) < LENGTH(RTRIM({value}))"
@@ -35,5 +34,12 @@ def require_whole_texts(
 
 
 def _casts(adapter: Adapter, types: Mapping[str, str], of: Sequence[Column]) -> dict[Column, str]:
-    typed = {tagged(adapter, of, "column_types", n): t for n, t in types.items()}
+    typed = {_named(adapter, of, n): t for n, t in types.items()}
     return {c: f"CAST({adapter.quote(c.name)} AS {type_})" for c, type_ in typed.items()}
+
+
+def _named(adapter: Adapter, of: Sequence[Column], name: str) -> Column:
+    if column := adapter.column_in(of, name):
+        return column
+    hint = suggestion(name, [column.name for column in of])
+    raise DatabaseError(f'The tag column_types names "{name}", which is not in the result.{hint}')

@@ -86,4 +86,4 @@ class Draft:
             self.note(Topic.REVIEW, f"It {reason}.")
         if self.reviews and context.writes_reviews:
             text = " ".join(f"It {reason}." for reason in self.reviews)
-            self.tags = {"review": text.replace("`", ""), **self.tags}
+            self.tags["review"] = text.replace("`", "")

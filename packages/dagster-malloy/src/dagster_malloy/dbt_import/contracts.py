@@ -7,8 +7,8 @@ from dagster_malloy.dbt_import.context import Context, Draft
 from dagster_malloy.dbt_import.manifest import Constraint, Node
 from dagster_malloy.dbt_import.names import column_named, spelled
 from dagster_malloy.dbt_import.project import Table, Topic
+from dagster_malloy.dbt_import.references import result_columns
 from dagster_malloy.dbt_import.sql_text import as_subquery
-from malloy_core.errors import DatabaseError
 
 
 def add_contract(context: Context, table: Table, draft: Draft) -> None:
@@ -35,10 +35,7 @@ def add_contract(context: Context, table: Table, draft: Draft) -> None:
 def _add_casts(context: Context, table: Table, draft: Draft) -> None:
     """dbt inserts the rows into a table of the stated types and order. Ours only compares."""
     adapter, wanted = context.adapter, draft.tags["columns"]
-    try:
-        given = {c.name: c.type for c in adapter.describe_query(table.node.compiled_code or "")}
-    except DatabaseError:  # Its inputs are not built, so every column is cast.
-        given = {}
+    given = {column.name: column.type for column in result_columns(context, table.node)}
     if list(given.items()) != list(wanted.items()):
         names = {name: spelled(adapter, name) for name in wanted}
         listed = ",\n    ".join(

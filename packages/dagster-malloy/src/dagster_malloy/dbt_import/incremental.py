@@ -109,9 +109,9 @@ def _merge(table: Table, start: _Start | None, key: list[str], doubt: str) -> Me
     tags |= {"watermark": start.column} if start else {}
     tags |= {"merge_key": one_or_several(key)} if key else {}
     # In dbt, an edit to the SQL never rebuilds the table.
-    tags |= {"lookback": None, "on_change": "keep"}
+    tags |= {"on_change": "keep"}
     tags |= {"full_refresh": False} if table.node.config.full_refresh is False else {}
-    return Merge({name: value for name, value in tags.items() if value is not None}, doubt)
+    return Merge(tags, doubt)
 
 
 def _start(context: Context, table: Table, strategy: str) -> _Start | None:

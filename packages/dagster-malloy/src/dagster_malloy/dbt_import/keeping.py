@@ -114,7 +114,7 @@ def require_compiled(context: Context, globs: Sequence[str]) -> None:
     """Refuse a manifest that lacks the SQL of a whole build for something that is to move."""
     file, kept = context.folder.manifest_file, matching(context, globs)
     moving = [table for table in built_by_dbt(context) if table.node.unique_id not in kept]
-    nodes = [table.node for table in moving if table.node.resource_type != "seed"]
+    nodes = [t.node for t in moving if t.node.resource_type != "seed" and t.node.language == "sql"]
     nodes += context.project.manifest.of_type("test") if moving else []
     if missing := [node.name for node in nodes if node.compiled_code is None]:
         raise ConfigError(

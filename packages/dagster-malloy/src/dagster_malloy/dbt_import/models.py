@@ -9,7 +9,7 @@ from dagster_malloy.dbt_import.incremental import MATERIALIZATIONS, Merge
 from dagster_malloy.dbt_import.manifest import Config, Node
 from dagster_malloy.dbt_import.names import column_named
 from dagster_malloy.dbt_import.project import Note, Table, Topic
-from dagster_malloy.dbt_import.references import translated
+from dagster_malloy.dbt_import.references import repeats_a_column, translated
 from dagster_malloy.dbt_import.secrets import has_password
 from dagster_malloy.dbt_import.snapshots import add_snapshot
 from dagster_malloy.dbt_import.sql_text import as_subquery, created_from, fixed_texts, squeezed
@@ -27,6 +27,10 @@ def add_query(context: Context, table: Table, draft: Draft, merge: Merge | None)
     node = table.node
     query = translated(context, node, _built_with(context, table, draft))
     draft.sql = query.sql
+    # DuckDB stores a second `id` as `id_1`, and calls it that in a subquery too.
+    names = {column.name.casefold() for column in table.columns or ()}
+    if any(f"{name}_1" in names for name in names) and repeats_a_column(context, node):
+        draft.sql = f"select *\nfrom {as_subquery(draft.sql, context.dialect)} as model_rows"
     if table.is_snapshot:
         add_snapshot(context, table, draft)
     if merge:

@@ -22,6 +22,8 @@ from dagster_malloy.dbt_import.sql_text import (
     without_ephemerals,
 )
 from dagster_malloy.dbt_import.tables import short_path
+from malloy_core.compile.types import Column
+from malloy_core.errors import DatabaseError
 from malloy_core.project.sql_blocks import dialects_for, parse, tables_in
 from malloy_core.project.table_names import parse_table_name, quote_file
 
@@ -33,7 +35,7 @@ class Query:
     """If the SQL cannot be parsed, all that it reads, for the tag `deps`."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Mention:
     start: int
     end: int
@@ -56,19 +58,38 @@ def translated(context: Context, node: Node, compiled: str, *, parses: bool = Tr
     sql = tidy(sql, node.raw_code or "", dialect)
     mentions = list(_mentions(context, node, sql, ephemerals))
     hidden = _hidden(context, sql, mentions)
-    if any(each.table and each.table.name in hidden and not each.path for each in mentions):
+    if any(not each.path for each in hidden):
         sql = tidy(compiled, node.raw_code or "", dialect)  # It keeps dbt's CTEs.
         mentions = list(_mentions(context, node, sql, {}))
         hidden = _hidden(context, sql, mentions)
     result = edited(sql, [*_edits(context, mentions, hidden), *_files(context, sql)])
     if not parses or any(parse(result, each) for each in dialects_for(context.project.connection)):
         return Query(result)
-    sql = tidy(compiled, node.raw_code or "", dialect)
-    mentions = list(_mentions(context, node, sql, {}))
-    result = edited(sql, [*((m.start, m.end, m.path) for m in mentions), *_files(context, sql)])
+    sql = _on_tables(context, node, compiled)
+    result = edited(sql, _files(context, sql))
     read = (table for table in _all_inputs(context, node) if not table.is_ephemeral)
     deps = (t.name if t.is_ours else "/".join(key_of(context.project, t)) for t in read)
     return Query(result, list(dict.fromkeys(deps)))
+
+
+def result_columns(context: Context, node: Node) -> tuple[Column, ...]:
+    """Return the columns of a node's compiled SQL, or none if dbt has not built its inputs."""
+    try:
+        return context.adapter.describe_query(_on_tables(context, node, node.compiled_code or ""))
+    except DatabaseError:
+        return ()
+
+
+def repeats_a_column(context: Context, node: Node) -> bool:
+    """Tell whether two columns of a node's SQL have one name, as after `SELECT *` on a join."""
+    names = [context.adapter.column_key(column.name) for column in result_columns(context, node)]
+    return len(set(names)) < len(names)
+
+
+def _on_tables(context: Context, node: Node, compiled: str) -> str:
+    """Return compiled SQL that reads only tables, and does not name the target's database."""
+    sql = tidy(compiled, node.raw_code or "", context.dialect)
+    return edited(sql, ((m.start, m.end, m.path) for m in _mentions(context, node, sql, {})))
 
 
 def bare_name(context: Context, table: Table) -> str:
@@ -112,34 +133,31 @@ def _mentions(
             break
 
 
-def _edits(context: Context, mentions: list[_Mention], hidden: set[str]) -> Iterator[Edit]:
+def _edits(context: Context, mentions: list[_Mention], hidden: set[_Mention]) -> Iterator[Edit]:
     for each in mentions:
-        is_bare = each.table and each.table.name not in hidden
-        yield (
-            each.start,
-            each.end,
-            bare_name(context, each.table) if each.table and is_bare else each.path,
-        )
+        table = None if each in hidden else each.table
+        yield each.start, each.end, bare_name(context, table) if table else each.path
 
 
-def _hidden(context: Context, sql: str, mentions: list[_Mention]) -> set[str]:
-    """Return the models whose bare names would change the meaning of this SQL."""
-    models = {each.table.name.casefold(): each.table for each in mentions if each.table}
+def _hidden(context: Context, sql: str, mentions: list[_Mention]) -> set[_Mention]:
+    """Return the mentions at which a model's bare name would change the meaning of this SQL."""
+    names = {each: each.table.name.casefold() for each in mentions if each.table}
     starts = {each.start for each in mentions}
     others = [p for p in dotted_names(sql, context.dialect) if p[0].start not in starts]
     qualifiers = {parts[0].text.casefold() for parts in others if parts[1:]}
     # `FROM shop.orders_v2` lets a column be `orders_v2.id`, whatever the model is called.
-    renamed = (t for name, t in models.items() if (t.node.alias or name).casefold() != name)
-    hidden = {t.name for t in renamed if t.path and (t.node.alias or "").casefold() in qualifiers}
-    if not models.keys() & {parts[0].text.casefold() for parts in others}:
-        return hidden
-    edits, places, shift = list(_edits(context, mentions, hidden)), {}, 0
-    for each, (start, end, text) in zip(mentions, edits, strict=True):
-        if each.table and not each.is_qualifier:
-            places[start + shift] = each.table.name
-        shift += len(text) - (end - start)
-    reads, _ = tables_in(edited(sql, edits), context.project.connection)
-    return hidden | {places[start] for start in places.keys() - {read.span[0] for read in reads}}
+    aliases = {each: (each.table.node.alias or "").casefold() for each in names if each.table}
+    hidden = {m for m in names if m.path and aliases[m] != names[m] and aliases[m] in qualifiers}
+    if {*names.values()} & {parts[0].text.casefold() for parts in others}:  # A CTE may have it.
+        edits, places, shift = list(_edits(context, mentions, hidden)), dict[int, _Mention](), 0
+        for each, (start, end, text) in zip(mentions, edits, strict=True):
+            places |= {start + shift: each} if each.table and not each.is_qualifier else {}
+            shift += len(text) - (end - start)
+        reads, _ = tables_in(edited(sql, edits), context.project.connection)
+        hidden |= {places[start] for start in places.keys() - {read.span[0] for read in reads}}
+    # A name before a column must stay that of its table.
+    whole = {names[m] for m in hidden} & {names[m] for m in names if m.is_qualifier}
+    return hidden | {each for each, name in names.items() if name in whole}
 
 
 def _files(context: Context, sql: str) -> Iterator[Edit]:

@@ -2,11 +2,13 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping
 
 from dagster_malloy.dbt_import.asset_keys import dbt_key, shares_graph
 from dagster_malloy.dbt_import.destination import Destination
 from dagster_malloy.dbt_import.project import DbtProject
+from dagster_malloy.engine.graph.keys import plain_name
 from malloy_core.project.table_names import parse_table_name
 
 _PYPROJECT = """\
@@ -75,9 +77,15 @@ def definitions(project: DbtProject) -> str:
         return _DEFINITIONS.format(imports=imports, translator="", argument="")
     stored = [table for table in project.tables.values() if table.path]
     models = {table.name: dbt_key(table.node) for table in stored if table.is_ours}
+    # Models of two packages may have one key. Then ours keep the keys of their files.
+    uses = Counter(tuple(dbt_key(table.node)) for table in stored if table.is_ours or table.kept)
+    models = {name: key for name, key in models.items() if uses[tuple(key)] == 1}
     # Where a source is the table of a model or seed, the one that is built wins.
     others = sorted((t for t in stored if not t.is_ours), key=lambda table: bool(table.kept))
     tables = {".".join(parse_table_name(t.path).parts).lower(): dbt_key(t.node) for t in others}
+    # By default a seed's file has the key that the seed now has.
+    seeds = (t.name for t in stored if t.is_ours and t.node.resource_type == "seed")
+    tables |= {name.lower(): ["seed_files", plain_name(name)] for name in seeds}
     return _DEFINITIONS.format(
         imports="MalloyResource, MalloyTranslator, load_malloy_assets",
         translator=_TRANSLATOR.format(models=_mapping(models), tables=_mapping(tables)),

@@ -91,13 +91,23 @@ def tidy(sql: str, template: str, dialect: str) -> str:
     below = {line for previous, line in pairwise(written) if not previous}
     known, kept, after_blank = set(written), list[str](), False
     for line in lines:
-        if line and not _DIRECTIVE.match(line):
+        if line and kept and _continues(kept[-1], line.strip(), known):
+            kept[-1] += " " * (line.strip() != ",") + line.strip()
+        elif line and not _DIRECTIVE.match(line):
             sides = [(kept[-1].strip(), above), (line.strip(), below)] if kept else []
             votes = [text in spaced for text, spaced in sides if text in known]
             kept += [""] * (after_blank and any(votes) and all(votes)) + [line]
         after_blank = not line
     text = "\n".join(kept)
     return (text if inside else textwrap.dedent(text)).lstrip()
+
+
+def _continues(previous: str, line: str, written: set[str]) -> bool:
+    """Tell whether a macro has broken a line, as between a value and its `as name`."""
+    is_comma = line == "," and not any(each.startswith(",") for each in written)
+    is_cut = (is_comma or re.match(r"(?i)as\b", line)) and line not in written
+    is_open = re.search(r"(?i)\sas$|^\s*,$", previous) and previous.strip() not in written
+    return bool(is_open or is_cut) and not re.search("--|#|//", previous)
 
 
 def as_subquery(sql: str, dialect: str) -> str:

@@ -6,27 +6,42 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 Tags = dict[str, Any]
-"""In the order to write them. A value is a text, a flag, a list or a mapping."""
+"""A value is a text, a flag, a list or a mapping. None removes a default."""
 
 _PLAIN = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})")
 _WIDTH = 100 - len("-- #(dagster) ")
-_STARTS_LINE = {"refresh", "merge_key", "unique", "not_null", "review"}
+_GROUPS = [
+    names.split()
+    for names in (
+        "review",
+        "defaults check connection into materialize database schema table group owners tags grants "
+        "transient cluster_by indexes deps",
+        "refresh watermark merge_key lookback on_change full_refresh updated_at track valid_from "
+        "valid_to",
+        "column_types",
+        "unique not_null accepted_values between references loaded_at freshness blocking severity",
+        "assert assert_empty",
+        "columns",
+        "descriptions",
+    )
+]
+"""The tags in the order in which they are written. Each group starts a line."""
 _ONE_A_LINE = {"descriptions", "assert", "assert_empty"}
 
 
 def header(description: str | None, tags: Tags, prefix: str = "-- ") -> str:
     """Return the lines above a definition. In a SQL file, at least one has `#(dagster)`."""
     lines: list[str] = []
-    for name, value in tags.items():
-        for text in _written(name, value):
-            is_key = name == "merge_key" and tags.keys() & {"refresh", "materialize"}
-            breaks = (name in _STARTS_LINE and not is_key) or name in _ONE_A_LINE
-            is_own = lines and lines[-1].startswith(("review", *_ONE_A_LINE))
-            if lines and not (breaks or is_own) and len(lines[-1]) + len(text) < _WIDTH:
-                lines[-1] += f" {text}"
-            else:
-                lines.append(text)
+    for group in _GROUPS:
+        first = len(lines)
+        for name in (name for name in group if name in tags):
+            for text in _written(name, tags[name]):
+                if lines[first:] and name not in _ONE_A_LINE and len(lines[-1] + text) < _WIDTH:
+                    lines[-1] += f" {text}"
+                else:
+                    lines.append(text)
+    assert tags.keys() <= {name for group in _GROUPS for name in group}, tags
     described = [f'#" {line}' for line in (description or "").strip().splitlines()]
     tagged = [f"#(dagster) {line}" for line in lines or [""] * bool(prefix)]
     return "".join(f"{prefix}{line.rstrip()}\n" for line in described + tagged)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from dagster_malloy.dbt_import.context import Context, Draft
 from dagster_malloy.dbt_import.manifest import Node
+from dagster_malloy.dbt_import.references import repeats_a_column
 from dagster_malloy.dbt_import.sql_text import as_subquery, squeezed
 
 _ANY = ("!=0", "<>0", ">0", ">=1")
@@ -28,7 +29,11 @@ def with_thresholds(context: Context, test: Node, draft: Draft) -> Iterator[Draf
     """Yield a test's check, and a second if it warns sooner than it fails."""
     config = test.config
     warns = {"severity": "warn"}
-    if fails_for_any_row(test) and not _COUNTS.search(draft.sql):
+    has_join = "join" in draft.sql.lower()
+    can_show_rows = not (
+        _COUNTS.search(draft.sql) or (has_join and repeats_a_column(context, test))
+    )
+    if fails_for_any_row(test) and can_show_rows:
         draft.tags |= warns if only_warns(test) else {}
         yield draft
         return

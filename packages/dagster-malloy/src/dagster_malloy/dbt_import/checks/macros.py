@@ -73,7 +73,7 @@ def shared_macros(
     dialect, left = context.dialect, list(uses)
     # Where two arguments are equal, or one is `0`, the body cannot tell what stands for which.
     clearest = sorted(uses, key=lambda use: sum(map(use.words.count, use.arguments.values())))
-    bodies = {}
+    bodies: dict[_Body, None] = {}
     for use in clearest:
         if len(bodies) < _MOST_BODIES and not any(_gives(b, use, dialect) for b in bodies):
             bodies[_body(use, dialect)] = None

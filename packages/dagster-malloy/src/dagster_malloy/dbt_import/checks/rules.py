@@ -12,6 +12,7 @@ from dagster_malloy.dbt_import.jinja import texts_in
 from dagster_malloy.dbt_import.manifest import Node
 from dagster_malloy.dbt_import.names import column_named
 from dagster_malloy.dbt_import.project import Table
+from dagster_malloy.engine.graph.keys import plain_name
 from malloy_core.project.sql_blocks import parse
 
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
@@ -62,7 +63,16 @@ def rule_of(context: Context, test: Node, table: Table, never_null: set[str]) ->
         condition = f"not ({test.config.where}) or ({condition})"
     if not _is_of_one_row(context, condition):
         return None
-    return Rule("assert", "_".join(filter(None, (generic.name, column))), condition.strip())
+    return Rule("assert", check_name(test), condition.strip())
+
+
+def check_name(test: Node) -> str:
+    """Return the name that a generic test was given, or else a shorter one than dbt makes up."""
+    assert test.test_metadata is not None
+    generic, column = test.test_metadata.name, (test.column_name or "").strip('"`')
+    if f"{generic}_" not in test.name:
+        return plain_name(test.name)
+    return plain_name("_".join(filter(None, (generic, column, test.config.where and "where"))))
 
 
 def _column_rule(
@@ -98,7 +108,7 @@ def _family(context: Context, table: Table, name: str) -> str | None:
     if table.columns is None:
         return "text"  # A value is read as its column's type, whatever that turns out to be.
     column = context.adapter.column_in(table.columns, name)
-    return column and context.adapter.family(column)
+    return context.adapter.family(column) if column else None
 
 
 def _is_of_one_row(context: Context, condition: str) -> bool:

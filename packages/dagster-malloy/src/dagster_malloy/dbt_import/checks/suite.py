@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from dagster_malloy.dbt_import.checks import structure
 from dagster_malloy.dbt_import.checks.files import fails_for_any_row, only_warns, with_thresholds
 from dagster_malloy.dbt_import.checks.macros import Use, shared_macros, use_of
-from dagster_malloy.dbt_import.checks.rules import Rule, rule_of
+from dagster_malloy.dbt_import.checks.rules import Rule, check_name, rule_of
 from dagster_malloy.dbt_import.context import Context, Draft
 from dagster_malloy.dbt_import.manifest import Node
 from dagster_malloy.dbt_import.models import add_frozen
@@ -101,8 +101,8 @@ class Suite:
             for name, text, calls in shared_macros(context, generic, own, names):
                 self._output.files[f"{_MACROS}/{name}.sql"] = f"-- #(dagster) macros\n{text}"
                 for test in (use.test for use in own if use.test.unique_id in calls):
-                    key = "_".join(filter(None, (generic, test.column_name)))
-                    rules[test.unique_id] = Rule("assert_empty", key, calls[test.unique_id])
+                    call = calls[test.unique_id]
+                    rules[test.unique_id] = Rule("assert_empty", check_name(test), call)
         return rules
 
     def _declare(self, table: Table, rule: Rule) -> bool:
@@ -113,9 +113,7 @@ class Suite:
             return True
         entries, key = draft.tags.setdefault(rule.tag, {}), rule.key
         if rule.tag.startswith("assert"):
-            # The other tags name their checks `not_null_id` and so on.
-            is_taken = key.startswith(("unique_", "not_null_", "accepted_values_"))
-            key = self._check_names[table.name].take(plain_name(key) + "_where" * is_taken)
+            key = self._check_names[table.name].take(key)
         return bool(entries.setdefault(key, rule.value) == rule.value)
 
     def _write(self, test: Node) -> None:

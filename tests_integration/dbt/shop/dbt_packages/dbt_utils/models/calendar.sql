@@ -1,0 +1,2 @@
+{{ config(alias="their_calendar") }}
+select 'theirs' as owner

@@ -1,0 +1,2 @@
+select * from {{ source("shop", "events") }}
+{% if is_incremental() %} where id > (select coalesce(max(id), 0) from {{ this }}) {% endif %}

@@ -1,0 +1,1 @@
+select {{ salted("plan") }} as hashed from {{ ref("stg_customers") }}

@@ -1,0 +1,2 @@
+{{ config(materialized="incremental") }}
+select count(*) as orders from {{ ref("stg_orders") }}

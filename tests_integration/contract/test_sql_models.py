@@ -144,6 +144,7 @@ def test_a_sql_model_runs_under_a_unit_test(warehouse):
           expect: [{id: 1, name: Di, euros: 3}]
         - {name: fails, query: latest, inputs: {orders: [], users: []}, expect: [{id: 1}]}
         - {name: lacks a table, query: latest, inputs: {stg: []}, expect: []}
+        - {name: lacks a column, query: latest, inputs: {stg: [], users: [{id: 1}]}, expect: []}
     """
     write(warehouse, SHOP | {"latest.test.yaml": tests})
     database = warehouse.database
@@ -152,8 +153,9 @@ def test_a_sql_model_runs_under_a_unit_test(warehouse):
     )
     graph = build_graph(Naming(options))
     with Run(graph, {"db": database.resource}, RunOptions()) as run:
-        passes, fails, lacks = run_tests(run.context, find_tests(graph.project))
+        passes, fails, lacks, unnamed = run_tests(run.context, find_tests(graph.project))
     assert (passes.error, passes.differences) == ("", ())
     assert (fails.error, bool(fails.differences)) == ("", True)
     assert 'users", which the test does not supply' in lacks.error
+    assert 'the column "name", which no row of "users" names' in unnamed.error
     assert set(database.relations()) == {"users", "orders"}

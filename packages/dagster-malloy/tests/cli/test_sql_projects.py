@@ -2,6 +2,7 @@
 
 import json
 
+import dagster as dg
 import pytest
 
 from dagster_malloy import MalloyResource
@@ -122,6 +123,13 @@ def test_an_incremental_model_equals_a_whole_build_or_is_refused(shop, on_shop, 
         assert "merge from 2024-02-0" in on_shop("build")[2]
         whole = sql.replace("$WATERMARK", "DATE '1900-01-01'")
         assert sorted(shop.sql("FROM q")) == sorted(shop.sql(whole))
+
+
+def test_months_are_not_built_from_daily_partitions(shop):
+    sql = "SELECT date_trunc('month', placed) AS m, count(*) AS n FROM orders GROUP BY 1"
+    days = dg.DailyPartitionsDefinition("2024-01-01")
+    assets = shop.load({"q.sql": f"{TAG} partition_by=m\n{sql}"}, partitions_def=days)
+    assert "holds whole months" in shop.run(assets, partition_key="2024-01-05").error
 
 
 def test_an_edit_that_would_lose_stored_rows_is_refused(shop, on_shop):

@@ -206,3 +206,13 @@ def test_the_projects_settings_are_the_defaults_of_the_attributes(project, shop)
     assert project.run().success
     found = shop.sql("SELECT schema_name FROM duckdb_tables() WHERE table_name = 'by_user'")
     assert sorted(found) == [("marts",), ("other",)]
+
+
+def test_two_components_share_a_folder_of_sql_models(shop, project):
+    model = "-- #(dagster)\nFROM {}"
+    shop.write({"staging/paid.sql": model.format("orders"), "marts/q.sql": model.format("paid")})
+    project.malloy("staging", select="staging", translation={"key": "stg_{{ name }}"})
+    project.malloy("marts", select="marts")
+    assert project.edges() == {"stg_paid": {"orders"}, "marts/q": {"stg_paid"}}
+    assert project.load().resolve_implicit_global_asset_job_def().execute_in_process().success
+    assert shop.sql("SELECT count(*) FROM q") == [(3,)]

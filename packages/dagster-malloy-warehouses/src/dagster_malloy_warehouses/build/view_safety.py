@@ -8,13 +8,15 @@ AT TIME ZONE. Anything else done to it uses the session's zone.
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 
-import sqlglot
 from sqlglot import exp
+from sqlglot.errors import SqlglotError
 from sqlglot.optimizer.scope import Scope, traverse_scope, walk_in_scope
 
 from dagster_malloy_warehouses.adapter import Adapter
 from malloy_core.errors import MissingTableError
+from malloy_core.project.sql_blocks import parse
 
 _Columns = list[tuple[str, bool]]
 """Names in lower case, each with whether it is an instant."""
@@ -42,14 +44,15 @@ _INDIFFERENT = (
 
 def zone_hazards(adapter: Adapter, sql: str, finder_type: type[Finder] | None = None) -> list[str]:
     """Name each part of a SELECT whose value a reader's time zone could change."""
-    try:
-        scopes = traverse_scope(sqlglot.parse_one(sql, dialect=adapter.dialect))
-    except sqlglot.errors.SqlglotError:
+    finder, scopes = (finder_type or Finder)(adapter), None
+    with suppress(SqlglotError):
+        found = traverse_scope(tree) if (tree := parse(sql, adapter.dialect)) else None
+        for scope in found or ():
+            finder.visit(scope)
+        scopes = found
+    if scopes is None:
         adapter.result_columns(sql)  # If the SQL is at fault, the database says it better.
         return ["SQL that could not be checked for that"]
-    finder = (finder_type or Finder)(adapter)
-    for scope in scopes:
-        finder.visit(scope)
     # Postgres turns a date into an instant unasked, as in DATE_TRUNC.
     unexplained = [
         f'the conversion of "{column.name}" to a timestamptz'

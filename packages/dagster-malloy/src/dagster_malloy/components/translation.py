@@ -98,7 +98,9 @@ class ComponentTranslator(MalloyTranslator):
                 file_prefix(data.file_path.relative_to(scope.root).as_posix())
                 for scope in (self._scope, _scope(owner))
             )
-            data = replace(data, key=AssetKey(asset_key([*there, *data.key.path[len(here) :]])))
+            data = replace(
+                data, key=AssetKey(asset_key([*there[:-1], *data.key.path[len(here) - 1 :]]))
+            )
         spec = owner.get_asset_spec(data)
         # `key: "{{ name }}"` would else put the usual `source: orders` upstream of itself.
         if _kind(data) == "source" and spec.key in data.deps:

@@ -23,7 +23,9 @@ from malloy_core.errors import DatabaseError
 from malloy_core.project.sql_blocks import parse, trace_columns
 from malloy_core.project.table_names import parse_table_name
 
-_UNITS = ("second", "minute", "hour", "day", "week", "month", "quarter", "year")
+_DAYS = ("day", "month", "quarter", "year")
+"""Which day a week starts on differs between databases, and from Malloy."""
+_UNITS = {"date": _DAYS} | dict.fromkeys(("timestamp", "timestamptz"), ("minute", "hour", *_DAYS))
 
 
 def analyzed(
@@ -58,8 +60,8 @@ def analyzed(
         if tagged is not None:
             as_sent = reply | {"blocks": [(query.sql, givens, True)]}
             query = replace(query, sql=unfiltered_sql(program, as_sent))
-    grains = dict(_grains(sql, dialect))
-    fields = tuple(replace(field, grain=grains.get(field.name.lower())) for field in fields)
+    units = dict(_truncated(sql, dialect))
+    fields = tuple(replace(f, grain=_grain(f, units.get(f.name.lower(), ""))) for f in fields)
     return replace(query, fields=fields)
 
 
@@ -82,7 +84,7 @@ def _readable(program: SqlProgram, sql: str, dialect: str) -> str:
 def _traced(
     program: SqlProgram, query: CompiledQuery, describe: DescribeQuery, dialect: str
 ) -> Iterator[Field]:
-    """Yield the fields with their origins. Of several tables, their columns tell whose each is."""
+    """Return the fields with their origins. The tables' own columns tell whose each name is."""
     tables: dict[str, tuple[Origin, str]] = {}
 
     def name(placeholder: Placeholder, enclosed: str) -> str | None:
@@ -104,28 +106,32 @@ def _traced(
     with suppress(DatabaseError):  # Lineage is then as far as the text alone shows it.
         schema = {
             label: [column.name for column in describe(query.connection, f"SELECT * FROM {rows}")]
-            for label, (_, rows) in (tables.items() if len(tables) > 1 else ())
+            for label, (_, rows) in tables.items()
         }
     found = trace_columns(sql, [field.name for field in query.fields], dialect, schema)
-    for field in query.fields:
-        origins = (
-            replace(tables[table.lower()][0], column=column)
-            if table.lower() in tables
-            else Origin(table, column, query.connection)  # An inlined Malloy model names it.
-            for table, column in sorted(found.get(field.name, ()))
-            if not parse_table_name(table, dialect).file
-        )
-        yield replace(field, origins=tuple(origins))
+    spelled = {(label, each.lower()): each for label, names in schema.items() for each in names}
+
+    def origins(field: Field) -> Iterator[Origin]:
+        for table, column in sorted(found.get(field.name, ())):
+            if (label := table.lower()) not in tables:  # An inlined Malloy model names it.
+                is_file = parse_table_name(table, dialect).file
+                yield from () if is_file else [Origin(table, column, query.connection)]
+            elif own := spelled.get((label, column.lower())) if schema else column:
+                yield replace(tables[label][0], column=own)
+
+    return (replace(field, origins=tuple(origins(field))) for field in query.fields)
 
 
-def _grains(sql: str, dialect: str) -> Iterator[tuple[str, Grain]]:
-    """Yield the result's columns that its last SELECT truncates to a period."""
+def _truncated(sql: str, dialect: str) -> Iterator[tuple[str, str]]:
+    """Yield the result's columns that its last SELECT truncates, each with the unit."""
     tree = parse(sql, sqlglot_dialect(dialect))
     for item in tree.selects if isinstance(tree, exp.Select) else ():
         value = item.unalias()
         while isinstance(value, exp.Cast | exp.Paren):
             value = value.this
-        unit = value.text("unit").lower() if isinstance(value, sql_bounds.TRUNCATIONS) else ""
-        # Which day a week starts on differs between databases, and from Malloy.
-        if unit in _UNITS and unit != "week":
-            yield item.output_name.lower(), Grain(unit)  # type: ignore[arg-type]
+        if isinstance(value, sql_bounds.TRUNCATIONS) and not value.args.get("zone"):
+            yield item.output_name.lower(), value.text("unit").lower()
+
+
+def _grain(field: Field, unit: str) -> Grain | None:
+    return msgspec.convert({"unit": unit}, Grain) if unit in _UNITS.get(field.type, ()) else None

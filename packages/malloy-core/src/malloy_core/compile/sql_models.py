@@ -23,7 +23,7 @@ from malloy_core.project.manifest import SqlFacts
 
 DescribeQuery = Callable[[str, str], tuple[Column, ...]]
 
-_EXCERPT = re.compile(r"\s*^LINE \d+: (.*)(\n *\^)?", re.MULTILINE)
+_EXCERPT = re.compile(r"\s*^LINE \d+: (.*)(\n *\^+)?", re.MULTILINE)
 _POSITION = re.compile(r"\bline \d+:\d+: | at \[\d+:\d+\]| error line \d+ at position \d+")
 _NAMED = re.compile(r"""["'`]([^"'`\n]+)["'`]|\b(?:name|function|column):? ([\w.]+)""")
 

@@ -162,11 +162,11 @@ class _Statement:
 
     def after_from(self) -> tuple[str, ...]:
         """Return, in lower case, the bare names that stand where a table would."""
-        words = [token.text.casefold() for token in self.tokens]
+        words = [t.text.casefold() * (t.token_type is not TokenType.STRING) for t in self.tokens]
         triples = list(zip(words, words[1:], [*words[2:], ""], strict=False))
         defined = {b for a, b, c in triples if a in ("with", "recursive", ",") and c == "as"}
         named = (b for a, b, c in triples if a in ("from", "join") and c not in (".", "("))
-        return tuple(sorted({*named} - defined))
+        return tuple(sorted({*named} - defined - {""}))
 
     def givens(self) -> Iterator[Reference]:
         """Yield each use of a given. That of `$WATERMARK` spans the `>=` before it too."""

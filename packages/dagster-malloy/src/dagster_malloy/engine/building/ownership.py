@@ -14,6 +14,7 @@ from dagster_malloy_warehouses.relations import Target
 from malloy_core.errors import ConfigError, DatabaseError, Remedy
 from malloy_core.project.files import Scope
 from malloy_core.project.loader import load_project
+from malloy_core.project.sql_headers import is_sql, is_tagged
 
 
 def require_abandoned(context: Context, model: Model, builder: Owner) -> None:
@@ -27,7 +28,9 @@ def require_abandoned(context: Context, model: Model, builder: Owner) -> None:
     folder = Path(os.path.normpath(root / os.path.relpath(builder.folder, ours.folder)))
     folder = root if builder.place == ours.place else folder
     file, target = builder.definition.partition(":")[0], model.target
-    if not (target and (folder / file).is_file()):
+    if not (target and (folder / file).is_file()) or (
+        is_sql(file) and not is_tagged(folder / file)
+    ):
         return
     key = context.resolver.adapter_of(model).table_key
     for node in load_project(Scope(folder, only=file)).modules[file].nodes:

@@ -1,5 +1,7 @@
 """Says what a test must change when its query does not compile on its rows."""
 
+import re
+
 from msgspec.structs import replace
 
 from dagster_malloy.engine.context import Context
@@ -11,6 +13,7 @@ from malloy_core.compile.partial import MissingInputError
 from malloy_core.compile.types import Column
 from malloy_core.errors import ModelError, suggestion
 from malloy_core.project.graph import Node, in_order
+from malloy_core.project.sql_headers import is_sql
 
 
 def explain(error: ModelError, test: UnitTest, stand_ins: StandIns, context: Context) -> ModelError:
@@ -33,6 +36,8 @@ def explain(error: ModelError, test: UnitTest, stand_ins: StandIns, context: Con
         instead = f', or "{stored[-1]}", which is computed from it' if stored else ""
         message = f"{unsupplied} Add it to `inputs`{instead}. For no rows, write []."
         return ModelError([*test.place.error(message).problems, shown])
+    elif is_sql(problem.file) and (message := _left_out(problem.message, test, stand_ins)):
+        return ModelError([*test.place.error(message).problems, problem])
     elif "on connection" in problem.message and (seed := _unsupplied_seed(test, stand_ins)):
         return test.place.error(
             f'"{seed.name}" is a seed, which is computed on another connection than the query '
@@ -76,6 +81,14 @@ def _missing_column(column: str, test: UnitTest, stand_ins: StandIns) -> str | N
         remedy += " For an input with no rows, give its type under `columns:`."
     hint = suggestion(column, named).replace("Did you mean", "Is it misspelled as")
     return f'The query reads the column "{column}", which no row of {names} names.{hint} {remedy}'
+
+
+def _left_out(said: str, test: UnitTest, stand_ins: StandIns) -> str | None:
+    """Explain a database's complaint that names a column which an input's rows leave out."""
+    words = set(re.findall(r"\w+", said.partition("\n")[0].casefold()))
+    left_out = (c.name for each in stand_ins for c in each.live or () if c not in each.columns)
+    column = next((name for name in left_out if name.casefold() in words), None)
+    return column and _missing_column(column, test, stand_ins)
 
 
 def _no_view(test: UnitTest) -> str:

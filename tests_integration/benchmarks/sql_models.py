@@ -34,6 +34,7 @@ def sql_models(bench):
     for work, side in (
         (f"Parse {size:,} SQL models", lambda project: partial(project.manifest, cold=True)),
         ("Parse and build them", lambda project: partial(first_build, project)),
+        ("The same in Dagster", lambda project: partial(project.build, first=True)),
     ):
         for project in (sql, malloy):
             project.forget(manifest=True)

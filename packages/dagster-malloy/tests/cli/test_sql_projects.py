@@ -125,6 +125,26 @@ def test_an_incremental_model_equals_a_whole_build_or_is_refused(shop, on_shop, 
         assert sorted(shop.sql("FROM q")) == sorted(shop.sql(whole))
 
 
+def test_a_chain_of_both_languages_carries_late_and_filtered_rows(shop, on_shop):
+    tags = "refresh=incremental watermark=placed merge_key=id"
+    shop.write(
+        {
+            "first.sql": f'{TAG} {tags} lookback="30 days"\nFROM orders',
+            "m.malloy": "query: big is duckdb.table('first') -> { where: amount > 7; select: * }",
+            "named.sql": f"{TAG} materialize=view\nSELECT b.*, name FROM big b JOIN users u"
+            " ON u.id = b.user_id WHERE amount < 99",
+            "last.sql": f"{TAG} {tags}\nSELECT id, placed, amount, name FROM named",
+            "archive.sql": f"{TAG} refresh=incremental merge_key=id\nSELECT id FROM orders",
+        }
+    )
+    assert on_shop("build")[0] == 0
+    shop.sql("INSERT INTO orders VALUES (4, 2, 8, '2024-01-20'); DELETE FROM orders WHERE id = 3")
+    shop.sql("UPDATE orders SET amount = 100, placed = '2024-02-08' WHERE id = 2")
+    assert on_shop("build")[0] == 0
+    assert shop.sql("SELECT id FROM last ORDER BY id") == [(1,), (4,)]
+    assert shop.sql("SELECT count(*) FROM archive") == [(4,)]
+
+
 def test_months_are_not_built_from_daily_partitions(shop):
     sql = "SELECT date_trunc('month', placed) AS m, count(*) AS n FROM orders GROUP BY 1"
     days = dg.DailyPartitionsDefinition("2024-01-01")

@@ -268,7 +268,7 @@ class Compiler:
             claims = (claim for each in below for claim in self.claims(each, stored, givens))
             return CompiledQuery("", node.runs_on or "", (), claims=tuple(claims))
         is_model = node.definition.kind == "query" and not node.definition.options.check
-        traces = is_model and (self._traces(node) or bool(node.definition.options.partition_by))
+        traces = is_model and self._traces_sql
         return compile_sql(program, node, self._catalog.describe_query, traces, tagged or None)
 
     def _traces(self, node: Node) -> bool:

@@ -33,33 +33,37 @@ def analyzed(
     query: CompiledQuery,
     describe: DescribeQuery,
     tagged: Sequence[str] | None,
-    has_watermark: bool,
+    in_parts: bool,
 ) -> CompiledQuery:
-    """Add what only a parser can tell. With `tagged`, the SQL is that of `Compiler.changes`."""
+    """Add what only a parser can tell. With `tagged`, the SQL is that of `Compiler.changes`.
+
+    Only a table that is built `in_parts`, by watermark or partition, needs more than its origins.
+    """
     dialect = program.workspace.dialect(query.connection)
-    sql = _readable(program, query.sql, dialect)
     fields = tuple(_traced(program, query, describe, dialect))
-    if has_watermark or tagged is not None:
-        own = tuple(replace(f, origins=(Origin(sql, f.name, definition="sql"),)) for f in fields)
-        givens = [WATERMARK] * (WATERMARK in query.givens)
-        # What the bridge would say of a query that is one SQL block.
-        reply = {
-            "query": msgspec.to_builtins(replace(query, fields=own)),
-            "blocks": [(sql, givens, True)],
-            "fragments": [],
-            "tagged": list(tagged or ()),
-        }
-        query = with_sql_steps(program, replace(query, fields=own), reply, dialect)
-        steps = [step for step in query.groupings if step.kind != "filter"]
-        if givens:
-            in_malloy = any(q and WATERMARK in q.givens for q in program.inlined.values())
-            bounded = () if in_malloy else sql_bounds.bounded_columns(sql, dialect)
-            columns = tuple(f.name for f in fields if {f.name.lower(), "*"} & {*bounded})
-            steps.append(Grouping("filter", (WATERMARK,), columns))
-        query = replace(query, groupings=tuple(steps))
-        if tagged is not None:
-            as_sent = reply | {"blocks": [(query.sql, givens, True)]}
-            query = replace(query, sql=unfiltered_sql(program, as_sent))
+    if not in_parts and tagged is None:
+        return replace(query, fields=fields)
+    sql = _readable(program, query.sql, dialect)
+    own = tuple(replace(f, origins=(Origin(sql, f.name, definition="sql"),)) for f in fields)
+    givens = [WATERMARK] * (WATERMARK in query.givens)
+    # What the bridge would say of a query that is one SQL block.
+    reply = {
+        "query": msgspec.to_builtins(replace(query, fields=own)),
+        "blocks": [(sql, givens, True)],
+        "fragments": [],
+        "tagged": list(tagged or ()),
+    }
+    query = with_sql_steps(program, replace(query, fields=own), reply, dialect)
+    steps = [step for step in query.groupings if step.kind != "filter"]
+    if givens:
+        in_malloy = any(q and WATERMARK in q.givens for q in program.inlined.values())
+        bounded = () if in_malloy else sql_bounds.bounded_columns(sql, dialect)
+        columns = tuple(f.name for f in fields if {f.name.lower(), "*"} & {*bounded})
+        steps.append(Grouping("filter", (WATERMARK,), columns))
+    query = replace(query, groupings=tuple(steps))
+    if tagged is not None:
+        as_sent = reply | {"blocks": [(query.sql, givens, True)]}
+        query = replace(query, sql=unfiltered_sql(program, as_sent))
     units = dict(_truncated(sql, dialect))
     fields = tuple(replace(f, grain=_grain(f, units.get(f.name.lower(), ""))) for f in fields)
     return replace(query, fields=fields)

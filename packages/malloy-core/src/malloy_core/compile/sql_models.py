@@ -40,13 +40,15 @@ def compile_sql(
     dialect = program.workspace.dialect(query.connection)
     in_malloy = (read for each in program.inlined.values() if each for read in each.reads)
     reads = tuple(dict.fromkeys((*reads_of(program, query.sql), *in_malloy)))
-    if traces or tagged is not None:
-        names = [field.name for field in query.fields]
-        key = f"sql model {cache.digest(query.sql, names, dialect, tagged, _has_watermark(node))}"
+    tags = node.definition.options
+    in_parts = bool(tags.watermark or tags.partition_by)
+    if traces or in_parts or tagged is not None:
+        names = [(field.name, field.type) for field in query.fields]
+        key = f"sql model {cache.digest(query.sql, names, dialect, tagged, in_parts)}"
         if (found := cache.recall(key, CompiledQuery)) is None:
             from malloy_core.compile.sql_analysis import analyzed
 
-            found = analyzed(program, query, describe, tagged, _has_watermark(node))
+            found = analyzed(program, query, describe, tagged, in_parts)
             cache.remember(key, found)
         fields = zip(query.fields, found.fields, strict=True)
         query = replace(
@@ -58,10 +60,6 @@ def compile_sql(
             watermark=found.watermark,
         )
     return replace(query, sql=program.bind(program.with_givens(query.sql, dialect)), reads=reads)
-
-
-def _has_watermark(node: Node) -> bool:
-    return bool(node.definition.options.watermark)
 
 
 def _described(program: SqlProgram, node: Node, describe: DescribeQuery) -> CompiledQuery:

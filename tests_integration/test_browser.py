@@ -154,11 +154,14 @@ def read_a_mart(page, url):
     page.goto(f"{url}/assets/marts/category_revenue")
     expect(entry(page, "revenue").get_by_text("Money taken, less returns.")).to_be_visible()
     assert rows_of(entry(page, "column_sources").get_by_role("table")) == [
-        ["category", "seeds/products", "category"],
+        ["category", "staging/products", "category"],
         ["revenue", "raw/orders", "discount, quantity, status"],
-        ["", "seeds/products", "price"],
+        ["", "staging/products", "price"],
         ["units_sold", "raw/orders", "quantity"],
         ["return_rate", "raw/orders", "status"],
+        ["", "staging/current_orders", "counts rows"],
+        ["Joined on", "raw/orders", "product_id"],
+        ["", "staging/products", "id"],
     ]
     preview = open_markdown(page, "preview")
     words = [label["text"] for label in chart_labels(preview, "bar chart")]

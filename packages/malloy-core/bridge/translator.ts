@@ -18,6 +18,7 @@ import { edited, editsOf, followWatermark } from "./tracing/changes.ts";
 import { drives } from "./tracing/groupings.ts";
 import { Tracer } from "./tracing/tracer.ts";
 import type { Block, Scope } from "./tracing/traces.ts";
+import { usesOf } from "./tracing/uses.ts";
 
 /** `malloy_core.compile.linker.Unit`. */
 interface Unit {
@@ -43,6 +44,7 @@ interface Job {
 }
 
 interface Translated {
+  unit: Unit;
   def: ir.ModelDef;
   blocks: Map<string, Block>;
   /** How many stages its query has, and how many of them belong to a query that it continues. */
@@ -133,7 +135,7 @@ export class Translator {
     const before = start && job.imports.get(start[0]);
     const inherited = (start?.[1] === "continues" ? before?.stages : before?.inherited) ?? 0;
     const stages = "pipeline" in named ? named.pipeline.length : 0;
-    const model = { def, blocks: job.blocks, stages, inherited };
+    const model = { unit: job.unit, def, blocks: job.blocks, stages, inherited };
     bindGiven(job, def);
     readFromRelation(job, model);
     noteUnit(def, name, job.unit.url);
@@ -221,6 +223,14 @@ export class Translator {
     ));
     const { connection } = "pipeline" in named ? startOf(named, def) : named;
     return { query: { sql: "", connection, fields: [], claims } };
+  }
+
+  /** The columns that a source or query uses, beside a query with no SQL. */
+  uses(id: number, name: string) {
+    const { unit, def, blocks } = this.models.get(id)!;
+    const named = (name ? def.contents[name] : def.queryList[0]) as ir.Query | ir.SourceDef;
+    const { connection } = "pipeline" in named ? startOf(named, def) : named;
+    return { query: { sql: "", connection, fields: [] }, uses: usesOf(named, def, blocks, unit) };
   }
 
   /** A source's fields, as a query with no SQL. */

@@ -25,14 +25,20 @@ def test_the_log_says_what_starts_and_what_ended(shop):
 
 def test_a_marts_metadata_says_which_raw_columns_feed_it(shop):
     assets = shop.load("""
-        query: each is orders -> { select: doubled is amount * 2, who is users.name }
+        query: each is orders -> { where: placed > @2020; select: doubled is amount * 2, who is users.name }
         query: middle is duckdb.table('each') -> { select: doubled, who }
-        query: mart is middle -> { group_by: who; aggregate: most is doubled.max() }
+        query: mart is middle -> { group_by: who; aggregate: most is doubled.max(), n is count() }
     """)
     for selection in (None, "m/mart"):
         lines = shop.run(assets, selection=selection).metadata("m/mart")["column_sources"]
-        cells = [re.findall(r"\w+", line) for line in lines.splitlines()[2:]]
-        assert cells == [["who", "users", "name"], ["most", "orders", "amount"]]
+        assert lines.replace("\\", "").splitlines()[2:] == [
+            "| who | users | name |",
+            "| most | orders | amount |",
+            "| n | m/middle | *counts rows* |",
+            "| *Filtered by* | orders | placed |",
+            "| *Joined on* | orders | user_id |",
+            "|  | users | id |",
+        ]
 
 
 def test_a_failed_statement_is_in_the_failures_metadata(shop):

@@ -106,6 +106,20 @@ def test_a_name_of_two_files_is_refused_until_one_is_chosen(shop, project):
     assert [each.name for each in project.describe()] == ["m/orders", "more", "old/orders", "users"]
 
 
+def test_a_question_may_start_from_a_sql_models_table(shop, project):
+    shop.write({"large.sql": '-- #(dagster) descriptions { id="Which." }\nSELECT id FROM orders'})
+    text = "large -> { aggregate: n is count() }"
+    assert 'Materialize "large" first' in refusal(project, text)
+    main(["build"])
+    assert (project.query(text).item(), project.query("large").height) == (3, 3)
+    assert "only from its table" in refusal(project, "large + { limit: 1 }")
+    assert list(map(astuple, project.describe("large"))) == [
+        ("id", "dimension", "number", "Which.")
+    ]
+    shop.write({"n.malloy": "source: large is duckdb.table('large') extend { where: id > 1 }"})
+    assert (project.query(text).item(), project.query("large").height) == (2, 3)
+
+
 def test_a_given_stays_a_value(shop, project):
     text, odd = "users -> { where: name = $NAME; select: id }", "x' OR '1'='1\\ $NAME \"; --"
     assert project.query(text, givens={"NAME": odd}).height == 0

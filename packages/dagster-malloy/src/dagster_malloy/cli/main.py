@@ -17,7 +17,8 @@ from dagster_malloy.cli.wording import WORDING
 from malloy_core.errors import MalloyError
 
 _COMMANDS = (
-    "build plan show describe validate test diff prune export ls compile build-manifest import-dbt"
+    "build plan show describe impact validate test diff prune export ls compile build-manifest "
+    "import-dbt"
 )
 _EPILOG = """\
 examples:
@@ -45,7 +46,7 @@ def run_process() -> int:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit code."""
     words = list(sys.argv[1:] if arguments is None else arguments)
-    parsed = _parser(words[0] if words else "").parse_args(words)
+    parsed = _parsed(words)
     try:
         with project_defaults(parsed):
             code: int | None = parsed.run(parsed)
@@ -64,7 +65,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return code or 0
 
 
-def _parser(first_word: str) -> argparse.ArgumentParser:
+def _parsed(words: list[str]) -> argparse.Namespace:
     layout = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(
         prog="dagster-malloy",
@@ -75,7 +76,8 @@ def _parser(first_word: str) -> argparse.ArgumentParser:
     parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     names = _COMMANDS.split()
-    for name in [first_word] if first_word in names else names:
+    chosen = [word for word in words[:1] if word in names]
+    for name in chosen or names:
         module = import_module(f"{__package__}.commands.{name.replace('-', '_')}")
         text, heading, examples = (module.__doc__ or "").partition("\nexamples:")
         command = commands.add_parser(
@@ -87,7 +89,8 @@ def _parser(first_word: str) -> argparse.ArgumentParser:
         )
         command.set_defaults(run=module.run, parser=command)
         module.add_arguments(command)
-    return parser
+    # Flags may stand between DIR and a name.
+    return command.parse_intermixed_args(words[1:]) if chosen else parser.parse_args(words)
 
 
 class _Version(argparse.Action):

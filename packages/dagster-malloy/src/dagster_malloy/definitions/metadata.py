@@ -17,7 +17,7 @@ from dagster import (
 )
 
 from dagster_malloy.engine.building.column_lineage import direct_sources
-from dagster_malloy.engine.models import ModelGraph, key_text
+from dagster_malloy.engine.models import ModelGraph
 from dagster_malloy.engine.options import RunOptions
 from dagster_malloy.engine.progress import counted, describe_error, optional_detail
 from dagster_malloy.engine.results import CheckResult, ModelResult
@@ -175,12 +175,8 @@ def _of_columns(graph: ModelGraph, result: ModelResult) -> Metadata:
     if deps:
         found["dagster/column_lineage"] = TableColumnLineage(deps)
     # Only Dagster+ draws the lineage, so it is also written out.
-    if result.raw_columns:
-        raw = {
-            name: [(key_text(key), column) for key, column in result.raw_columns.get(name, ())]
-            for name in (field.name for field in result.fields)
-        }
-        found["column_sources"] = MetadataValue.md(render_column_lineage(raw))
+    if any(result.raw_columns.values()):
+        found["column_sources"] = MetadataValue.md(render_column_lineage(result.raw_columns))
     return found
 
 

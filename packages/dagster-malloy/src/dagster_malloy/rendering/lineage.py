@@ -10,35 +10,45 @@ MAX_SOURCES = 20
 """The most raw columns that are listed for one column."""
 MAX_NAME = 200
 _HEAD = "| Column | Raw asset | Raw columns |\n| :-- | :-- | :-- |"
+_ROWS = (("filter", "*Filtered by*"), ("join", "*Joined on*"))
+_WORDS = {"count": "*counts rows*", "unknown": "*unknown*"}
 
 
-def render_column_lineage(columns: Mapping[str, Sequence[tuple[str, str]]]) -> str:
+def render_column_lineage(columns: Mapping[str, Sequence[tuple[str, str, str]]]) -> str:
     """Return a table, of at most 50 kB, of the raw columns that feed each column.
 
     Args:
-        columns: For each column, in order, its sources as pairs of an asset key and a column.
+        columns: For each column, in order, its sources: how each is used, its asset's key and its
+            name. Under the empty name are those that decide the rows.
 
     Returns:
         Markdown, or an empty string if there are no columns.
     """
     if not columns:
         return ""
-    blocks = (_lines(name, sources) for name, sources in columns.items())
-    body = within(blocks, LINEAGE_BYTES - len(_HEAD) - NOTE_BYTES)
-    return joined(joined(_HEAD, *body, by="\n"), counted(len(body), len(columns), "columns"))
+    deciding = ((label, [s for s in columns.get("", ()) if s[0] == how]) for how, label in _ROWS)
+    last = [_lines(label, sources) for label, sources in deciding if sources]
+    named = {name: sources for name, sources in columns.items() if name}
+    blocks = (_lines(_name(name), sources) for name, sources in named.items())
+    room = LINEAGE_BYTES - len(_HEAD) - NOTE_BYTES
+    last = within(last, room // 2)
+    body = within(blocks, room - len("\n".join(last).encode()))
+    return joined(joined(_HEAD, *body, *last, by="\n"), counted(len(body), len(named), "columns"))
 
 
-def _lines(column: str, sources: Sequence[tuple[str, str]]) -> str:
+def _lines(label: str, sources: Sequence[tuple[str, str, str]]) -> str:
     """Return one line of the table for each asset that feeds the column."""
-    distinct = sorted(set(sources))
+    distinct = sorted(
+        {(asset, _WORDS.get(how) or _name(name)) for how, asset, name in sources if how != "rows"}
+    )
     by_asset: defaultdict[str, list[str]] = defaultdict(list)
     for asset, source in distinct[:MAX_SOURCES]:
-        by_asset[asset].append(_name(source))
+        by_asset[asset].append(source)
     cells = [f"{_name(asset)} | {', '.join(names)}" for asset, names in by_asset.items()]
     if len(distinct) > MAX_SOURCES:
         cells.append(f" | *… {len(distinct) - MAX_SOURCES:,} more*")
     return "\n".join(
-        f"| {'' if index else _name(column)} | {rest} |"
+        f"| {'' if index else label} | {rest} |"
         for index, rest in enumerate(cells or ["*none found* | "])
     )
 

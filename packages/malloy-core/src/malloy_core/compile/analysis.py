@@ -203,3 +203,24 @@ def place_of(bindings: Bindings, placeholder: Placeholder) -> Origin | None:
         read = bindings.read_of(placeholder)
         return Origin(read.path, "", read.connection)
     return None
+
+
+def with_labels(bindings: Bindings, sql: str) -> tuple[str, dict[str, tuple[Origin, str]]]:
+    """Return SQL with a label in place of each table; and by label, the table and its rows."""
+    tables: dict[str, tuple[Origin, str]] = {}
+
+    def name(placeholder: Placeholder, enclosed: str) -> str | None:
+        if placeholder.kind == "qualifier":
+            return ""
+        if (origin := place_of(bindings, placeholder)) is None:
+            return None
+        label, alias = f"table_{digest(origin)}", ""
+        if placeholder.kind == "read":
+            read = bindings.read_of(placeholder)
+            if read.listed:
+                return None
+            alias = f" AS {read.alias}" if read.alias else ""
+        tables[label] = origin, bindings.value_of(placeholder, enclosed) or bindings.bind(enclosed)
+        return f" {label}{alias} "
+
+    return substitute(sql, bindings.placeholders, name), tables

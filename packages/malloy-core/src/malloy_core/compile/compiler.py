@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache as memoize
 from functools import partial
 from types import MappingProxyType
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -31,6 +31,8 @@ from malloy_core.compile.translator import (
     unusable_rollup,
 )
 from malloy_core.compile.types import Column, CompiledQuery, Field
+from malloy_core.compile.use_tracing import malloy_uses, statement_uses
+from malloy_core.compile.uses import Traced, Uses
 from malloy_core.errors import DatabaseError, ModelError
 from malloy_core.planner.premises import Planned
 from malloy_core.planner.queries import Planning, Policy, planning_of
@@ -63,6 +65,7 @@ class _Entry(Struct, frozen=True):
     """It has SQL blocks, and its fields lack the origins behind them."""
     plans: tuple[Planned, ...] = ()
     """One is sent in place of the query's SQL. All else, the fingerprint too, is from Malloy's."""
+    uses: Uses | None = None
 
 
 class Compiler:
@@ -100,6 +103,9 @@ class Compiler:
         self._placeholders: dict[str, Placeholder] = {}
         self._translators: dict[bool, Translator] = {}
         """With the bridge's amendments, and without."""
+
+    def node(self, node_id: str) -> Node:
+        return self._nodes[node_id]
 
     def text(self, file: str) -> str:
         if file not in self._texts:
@@ -155,6 +161,10 @@ class Compiler:
         The type of a view is `view`, and that of a join `join_one`, `join_many` or `join_cross`.
         """
         return self._compile("\n".join(["members", *joins]), source, stored, givens).fields
+
+    def uses(self, node: Node, stored: Stored, givens: Givens) -> Uses:
+        """Return every column that a source or query uses, and how."""
+        return cast("Traced", self._compile("uses", node, stored, givens)).uses
 
     def claims(self, node: Node, stored: Stored, givens: Givens) -> tuple[Claim, ...]:
         """Return each `join_one` and `primary_key` that the SQL of `compile` relies on."""
@@ -223,6 +233,8 @@ class Compiler:
             entry = replace(entry, plans=plans)
             cache.remember(key, entry, ad_hoc=self.ad_hoc)
         own, sql = entry.query, entry.query.sql
+        if entry.uses:
+            return Traced("", own.connection, (), uses=entry.uses)
         used = (self._placeholders[token] for token in tokens_in(sql, self._placeholders))
         program.givens.require(self._nodes[p.definition] for p in used if p.kind == "value")
 
@@ -267,6 +279,8 @@ class Compiler:
             below = (each for each in program.computed(node) if not each.definition.sql)
             claims = (claim for each in below for claim in self.claims(each, stored, givens))
             return CompiledQuery("", node.runs_on or "", (), claims=tuple(claims))
+        if method == "uses":
+            return statement_uses(program, node, self._catalog.describe_query)
         is_model = node.definition.kind == "query" and not node.definition.options.check
         traces = is_model and self._traces_sql
         return compile_sql(program, node, self._catalog.describe_query, traces, tagged or None)
@@ -352,8 +366,9 @@ class Compiler:
             [query.sql, *(each.text for each in query.claims), *(need.text for need in schemas)]
         )
         used = {token: self._placeholders[token] for token in tokens_in(text, self._placeholders)}
-        untraced = not traced and "sql" in {need.kind for need in schemas}
-        return _Entry(query, list(schemas.items()), used, untraced, reply.get("plans", ()))
+        untraced = method != "uses" and not traced and "sql" in {need.kind for need in schemas}
+        uses = malloy_uses(program, node, reply.get("uses"), self._catalog.describe_query)
+        return _Entry(query, list(schemas.items()), used, untraced, reply.get("plans", ()), uses)
 
     def _call_bridge(
         self,

@@ -10,9 +10,8 @@ import msgspec
 from msgspec.structs import replace
 from sqlglot import exp
 
-from malloy_core.cache import digest
 from malloy_core.compile import sql_bounds
-from malloy_core.compile.analysis import place_of, unfiltered_sql, with_sql_steps
+from malloy_core.compile.analysis import unfiltered_sql, with_labels, with_sql_steps
 from malloy_core.compile.givens import WATERMARK
 from malloy_core.compile.placeholders import Placeholder, substitute
 from malloy_core.compile.sql_models import DescribeQuery
@@ -89,23 +88,8 @@ def _traced(
     program: SqlProgram, query: CompiledQuery, describe: DescribeQuery, dialect: str
 ) -> Iterator[Field]:
     """Return the fields with their origins. The tables' own columns tell whose each name is."""
-    tables: dict[str, tuple[Origin, str]] = {}
-
-    def name(placeholder: Placeholder, enclosed: str) -> str | None:
-        if placeholder.kind == "qualifier":
-            return ""
-        if (origin := place_of(program, placeholder)) is None:
-            return None
-        label, alias = f"table_{digest(origin)}", ""
-        if placeholder.kind == "read":
-            read = program.read_of(placeholder)
-            if read.listed:
-                return None
-            alias = f" AS {read.alias}" if read.alias else ""
-        tables[label] = origin, program.value_of(placeholder, enclosed) or program.bind(enclosed)
-        return f" {label}{alias} "
-
-    sql = _without_givens(substitute(query.sql, program.placeholders, name))
+    sql, tables = with_labels(program, query.sql)
+    sql = _without_givens(sql)
     schema: dict[str, list[str]] = {}
     with suppress(DatabaseError):  # Lineage is then as far as the text alone shows it.
         schema = {

@@ -36,7 +36,7 @@ def compile_sql(
     tagged: Sequence[str] | None = None,
 ) -> CompiledQuery:
     """Return a SQL model's query. Given a watermark and a key, return `Compiler.changes` of it."""
-    query = _described(program, node, describe)
+    query = described(program, node, describe)
     dialect = program.workspace.dialect(query.connection)
     in_malloy = (read for each in program.inlined.values() if each for read in each.reads)
     reads = tuple(dict.fromkeys((*reads_of(program, query.sql), *in_malloy)))
@@ -62,7 +62,7 @@ def compile_sql(
     return replace(query, sql=program.bind(program.with_givens(query.sql, dialect)), reads=reads)
 
 
-def _described(program: SqlProgram, node: Node, describe: DescribeQuery) -> CompiledQuery:
+def described(program: SqlProgram, node: Node, describe: DescribeQuery) -> CompiledQuery:
     """Return the query with its placeholders, and with all that needs no parser."""
     sql = program.statement(node)
     connection, parts = program.connection_of(node), program.inlined
@@ -73,7 +73,7 @@ def _described(program: SqlProgram, node: Node, describe: DescribeQuery) -> Comp
         )
     except DatabaseError as error:
         for inner in [each for each, query in parts.items() if not query][:-1]:
-            _described(program, inner, describe)  # The fault may be in a model that it inlines.
+            described(program, inner, describe)  # The fault may be in a model that it inlines.
         raise ModelError([_located(program, node, error)]) from None
     own = node.definition.sql
     assert own is not None

@@ -117,7 +117,12 @@ def link_question(
 def definitions_named(project: Project, name: str) -> list[Node]:
     """Return the sources, queries, givens and types that the project's files define by a name."""
     found = (module.names.get(name) for module in project.modules.values())
-    return list(dict.fromkeys(node for node in found if node and node.name == name))
+    return malloy_first([*dict.fromkeys(node for node in found if node and node.name == name)])
+
+
+def malloy_first(nodes: list[Node]) -> list[Node]:
+    """Leave out a SQL model if Malloy has its name, as the source on its table often does."""
+    return [node for node in nodes if not node.definition.sql] or nodes
 
 
 def _only_definition(

@@ -1,13 +1,19 @@
-"""Follows a result's columns through the stored queries beneath it, to the raw columns."""
+"""Follows a model's columns and rows through the stored models beneath it, to the raw columns."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 
+from dagster_malloy.engine.column_uses import Reference, reference, through, uses_of
 from dagster_malloy.engine.context import Context
-from dagster_malloy.engine.models import Key, Model, ModelGraph
+from dagster_malloy.engine.lineage import Table
+from dagster_malloy.engine.models import Key, Model, ModelGraph, key_text
 from malloy_core.compile.types import Field, Origin
+from malloy_core.compile.uses import How, Use, Uses
 from malloy_core.project.graph import in_order
 from malloy_core.redaction import redact
 
+RawColumn = tuple[How, str, str]
+"""How a column is used, the key of its asset, and its name."""
 ColumnRef = tuple[Key, str]
 """A column of an asset."""
 ColumnSources = Mapping[str, Sequence[ColumnRef]]
@@ -25,28 +31,65 @@ def direct_sources(graph: ModelGraph, fields: Iterable[Field]) -> ColumnSources:
     return {f.name: list(dict.fromkeys(map(column, f.origins))) for f in fields if f.origins}
 
 
-def raw_sources(context: Context, model: Model, fields: Sequence[Field]) -> ColumnSources:
-    """Return the columns, of tables that no model builds, that feed each of a model's fields."""
-    graph, known = context.graph, context.findings.once(raw_sources, dict[Key, ColumnSources])
-    direct = {model.key: direct_sources(graph, fields)}
+def raw_sources(
+    context: Context, model: Model, fields: Sequence[Field]
+) -> Mapping[str, Sequence[RawColumn]]:
+    """Return the columns, of seeds and of tables that no model builds, behind each of a model's.
+
+    Under the empty name are those that decide its rows.
+    """
+    if not fields:
+        return {}
+    graph = context.graph
+    known = context.findings.once(raw_sources, dict[Key, dict[str, set[RawColumn]]])
+    direct = {model.key: _direct(context, model, fields)}
+
+    def stored(owner: Key | Table) -> Model | None:
+        found = None if isinstance(owner, Table) else graph.models.get(owner)
+        return found if found and context.resolver.is_stored(found) else None
 
     def unknown_inputs(key: Key) -> list[Key]:
         if key not in direct:
-            direct[key] = direct_sources(graph, context.any_partition(graph.models[key]).fields)
-        keys = {each for columns in direct[key].values() for each, _ in columns}
-        return [each for each in keys if is_stored(each) and each not in known]
+            direct[key] = _direct(context, graph.models[key])
+        owners = {each.owner for each in chain(*direct[key].values())}
+        inputs = filter(None, map(stored, owners))
+        return [each.key for each in inputs if not (each.key in known or each.tags.into)]
 
-    def is_stored(key: Key) -> bool:
-        return key in graph.models and context.resolver.read_from(graph.models[key]) is not None
-
-    def raw(key: Key, name: str) -> Sequence[ColumnRef]:
-        return known[key].get(name.casefold(), ()) if key in known else [(key, name)]
+    def raw(reader: Model, how: How, owner: Key | Table, column: str) -> Iterable[RawColumn]:
+        if isinstance(owner, Table):
+            table = graph.lineage.table(owner.connection, redact(owner.path))
+            file = reader.tags.into and table.name.file
+            return [(how, file or key_text(graph.table_key(table)), column)]
+        if not (upstream := stored(owner)) or upstream.key == reader.key:
+            return ()
+        if upstream.tags.into or how == "count":
+            return [(how, upstream.label, column)]
+        below = known.get(owner, {}).get(column.casefold(), ())
+        return [(h if h == "count" else through(how, h), asset, name) for h, asset, name in below]
 
     for key in in_order([model.key], unknown_inputs):
         found = {
-            name: list(dict.fromkeys(each for column in columns for each in raw(*column)))
-            for name, columns in direct[key].items()
+            name.casefold(): {x for each in used for x in raw(graph.models[key], *each)}
+            for name, used in direct[key].items()
         }
-        if is_stored(key):
-            known[key] = {name.casefold(): columns for name, columns in found.items()}
-    return {name: columns for name, columns in found.items() if columns}
+        if stored(key):
+            known[key] = found
+    names = (*(field.name for field in fields), "")
+    return {name: sorted(found.get(name.casefold(), ())) for name in names}
+
+
+def _direct(
+    context: Context, model: Model, fields: Sequence[Field] | None = None
+) -> dict[str, list[Reference]]:
+    def as_use(origin: Origin) -> Use:
+        return Use("value", origin.table, origin.connection, origin.definition, origin.column)
+
+    if context.runner.uses_cli(model.node):  # The database must be left for malloy-cli to open.
+        fields = context.any_partition(model).fields if fields is None else fields
+        uses = Uses({field.name: tuple(map(as_use, field.origins)) for field in fields})
+    else:
+        uses = uses_of(context, model.node)
+    return {
+        uses.columns.get(name, name): [reference(context, use) for use in used]
+        for name, used in (*uses.fields.items(), ("", uses.rows))
+    }

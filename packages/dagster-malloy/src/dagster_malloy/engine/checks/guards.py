@@ -102,7 +102,7 @@ class Guards:
         for path in (table.path, *self._context.resolver.inputs.beneath(table)):
             name = graph.lineage.table(table.connection, path).name.parts[-1].casefold()
             named = self._on_tables.get((graph.database_of(table.connection), name), ())
-            checks += [check for other, check in named if _is_same(adapter, path, other.path)]
+            checks += [check for other, check in named if is_same_table(adapter, path, other.path)]
         return checks
 
     def _on(self, load: ModelGraph, node: Node) -> list[Check]:
@@ -119,7 +119,7 @@ def _identity(load: ModelGraph, node: Node) -> tuple[str, tuple[Path, str]]:
     return load.database_of(node.connection), definition_identity(load, node)
 
 
-def _is_same(adapter: Adapter, one: str, other: str) -> bool:
+def is_same_table(adapter: Adapter, one: str, other: str) -> bool:
     """Tell whether two names in SQL mean one table."""
     short, full = sorted((one, other), key=lambda path: len(adapter.name_parts(path)))
     parts = adapter.name_parts(full)[::-1][:3]

@@ -10,6 +10,7 @@ from dagster_malloy.engine.questions.lookup import find_source, unknown_source
 from dagster_malloy.engine.targets import StoredTables
 from malloy_core.compile.derived import as_source
 from malloy_core.compile.types import Field
+from malloy_core.errors import ConfigError
 from malloy_core.project.graph import Node
 
 Kind = Literal["source", "dimension", "measure", "join", "view"]
@@ -54,7 +55,9 @@ def find_described(graphs: Sequence[ModelGraph], name: str) -> tuple[ModelGraph,
 
 def describe_source(context: Context, node: Node, joins: Sequence[str]) -> list[Description]:
     """Describe a source or a query, or the last of its `joins`, against the live schemas."""
-    source = node if node.definition.kind == "source" else as_source(node)
+    if node.definition.sql and joins:
+        raise ConfigError(f'"{node.name}" is a SQL model, which has no joins to describe.')
+    source = node if node.definition.kind == "source" or node.definition.sql else as_source(node)
     stored, runner = StoredTables(context.resolver), context.runner
     fields = runner.compiler.members(source, joins, stored, runner.givens)
     return sorted(map(_described, fields), key=lambda each: _ORDER.index(each.kind))

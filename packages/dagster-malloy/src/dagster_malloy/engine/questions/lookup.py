@@ -11,7 +11,7 @@ from malloy_core.errors import ConfigError, ModelError, suggestion
 from malloy_core.project.graph import Node
 from malloy_core.project.loader import Project
 from malloy_core.project.manifest import ModelFile
-from malloy_core.project.questions import clean_text, link_question, parse_question
+from malloy_core.project.questions import clean_text, link_question, malloy_first, parse_question
 
 _KINDS = ("query", "source", "view")
 _VIEW_NAME = re.compile(r"->\s*([\w .-]+)")
@@ -46,7 +46,7 @@ def find_source(graphs: Sequence[ModelGraph], name: str) -> tuple[ModelGraph, No
     found = _named([_Load(graph.project, graph.by_node) for graph in graphs], name)
     if not (found := [each for each in found if each.node.definition.kind != "view"]):
         return None
-    load, node = _only([each for each in found if not each.node.definition.sql] or found, name)
+    load, node = _only(_in_malloy(found), name)
     return graphs[load], node
 
 
@@ -94,10 +94,8 @@ def _question(loads: Sequence[_Load], text: str, givens: Mapping[str, object]) -
 
     start = question.start
     starts = keyed or (_named(loads, start.name) if start and not question.entry.imports else [])
-    # A source on a SQL model's table often has that model's name, and has the measures.
-    starts = [each for each in starts if not each.node.definition.sql] or starts
     if start and starts:
-        load, node = _only(starts, owner if keyed else start.name)
+        load, node = _only(_in_malloy(starts), owner if keyed else start.name)
         known = {**_names_for(loads[load].project, node), start.name: node}
     else:
         load = _load_for(loads, question.entry)
@@ -137,6 +135,11 @@ def _named(loads: Sequence[_Load], name: str) -> list[_Found]:
                 if place not in found or scope.selects(node.file):
                     found[place] = _Found(at, node)
     return list(found.values())
+
+
+def _in_malloy(found: Sequence[_Found]) -> list[_Found]:
+    nodes = malloy_first([each.node for each in found])
+    return [each for each in found if each.node in nodes]
 
 
 def _only(found: Sequence[_Found], name: str) -> _Found:

@@ -1,0 +1,1 @@
+"""Finds all that uses a column, for `dagster-malloy impact`."""

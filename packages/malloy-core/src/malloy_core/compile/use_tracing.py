@@ -1,0 +1,124 @@
+"""Turns what the bridge and sqlglot find of a definition's uses into the project's own names."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from malloy_core.cache import digest, recall, remember
+from malloy_core.compile.analysis import place_of, with_labels
+from malloy_core.compile.linker import Program
+from malloy_core.compile.placeholders import tokens_in
+from malloy_core.compile.sql_models import DescribeQuery, described
+from malloy_core.compile.sql_statements import SqlProgram
+from malloy_core.compile.types import FileInput, Origin
+from malloy_core.compile.uses import How, Traced, Use, Uses
+from malloy_core.errors import DatabaseError
+from malloy_core.project.graph import Node
+
+if TYPE_CHECKING:
+    from malloy_core.compile.sql_uses import Relation
+
+
+def malloy_uses(
+    program: Program, node: Node, reply: Mapping[str, Any] | None, describe: DescribeQuery
+) -> Uses | None:
+    """Return the bridge's uses, if it was asked for them, followed through the SQL blocks."""
+    if reply is None:
+        return None
+    definitions = {unit.url: step[0].id for step, unit in program.units.items()}
+    blocks = cache(lambda connection, sql: _traced(program, connection, sql, describe))
+    named: set[Use] = set()
+
+    def resolved(how: How, kind: str, connection: str, text: str, column: str) -> Iterable[Use]:
+        if kind == "field":
+            return [Use(how, "", "", definitions[text], column)] if text in definitions else []
+        if kind == "table":
+            return [each._replace(how=how, column=column) for each in _tables(program, text)]
+        block, written = blocks(connection, text)
+        if connection in node.definition.connections:
+            named.update(written)
+        if column:
+            return (each.serving(how) for each in block.values(column.lower()) | block.values("*"))
+        return block.counted if how == "count" else block.rows
+
+    def uses(found: Iterable[Sequence[Any]]) -> set[Use]:
+        return {use for each in found for use in resolved(*each)}
+
+    fields = {name: uses(found) for name, found in reply["fields"].items()}
+    rows, own = uses(reply["rows"]), uses(reply["named"])
+    return _uses(fields, rows, named | own, reply["columns"])
+
+
+def statement_uses(program: SqlProgram, node: Node, describe: DescribeQuery) -> Traced:
+    """Return the uses of a SQL model."""
+    query = described(program, node, describe)
+    names = [field.name for field in query.fields]
+    key = f"uses {digest(query.sql, names, program.workspace.dialect(query.connection))}"
+    if (uses := recall(key, Uses)) is None:
+        remember(
+            key, uses := _of_result(names, *_traced(program, query.connection, query.sql, describe))
+        )
+    # The SQL of a Malloy model that it inlines no longer shows which file is which.
+    inlined = (read for each in program.inlined.values() if each for read in each.reads)
+    files = (Use("unknown", r.path, r.connection) for r in inlined if isinstance(r, FileInput))
+    uses = replace(uses, rows=(*uses.rows, *files))
+    return Traced("", query.connection, (), uses=uses)
+
+
+def _of_result(names: Sequence[str], result: "Relation", written: set[Use]) -> Uses:
+    if len(names) == len(result.columns):  # The database names `count(*)` its way.
+        fields = {name: uses for name, (_, uses) in zip(names, result.columns, strict=True)}
+    else:
+        fields = {name: result.values(name.lower()) | result.values("*") for name in names}
+    return _uses(fields, result.rows, written, {})
+
+
+def _uses(
+    fields: Mapping[str, set[Use]], rows: set[Use], named: set[Use], columns: dict[str, str]
+) -> Uses:
+    used = {use[1:] for use in rows.union(*fields.values())}
+    unused = {use._replace(how="value") for use in named if use.column and use[1:] not in used}
+    ordered = {name: tuple(sorted(uses)) for name, uses in fields.items()}
+    return Uses(ordered, tuple(sorted(rows)), tuple(sorted(unused)), columns)
+
+
+def _table(place: Origin) -> Use:
+    return Use("rows", "" if place.definition else place.table, place.connection, place.definition)
+
+
+def _tables(program: Program, text: str) -> list[Use]:
+    tokens = tokens_in(text, program.placeholders)
+    places = (place_of(program, program.placeholders[each]) for each in tokens)
+    return [_table(place) for place in places if place]
+
+
+def _traced(
+    program: Program, connection: str, sql: str, describe: DescribeQuery
+) -> tuple["Relation", set[Use]]:
+    """Return what `sql_uses` does of SQL with placeholders. What it cannot tell is unknown."""
+    from malloy_core.compile.sql_uses import Relation, sql_uses
+    from malloy_core.project.sql_blocks import tables_in
+
+    text, places = with_labels(program, sql)
+    labelled = {label: (_table(place), rows) for label, (place, rows) in places.items()}
+
+    def lookup(name: str) -> tuple[Use, Sequence[str]] | None:
+        # A Malloy model that a SQL model inlines has no placeholders left.
+        table, rows = labelled.get(name, (Use("rows", name, connection), name))
+        try:
+            return table, [column.name for column in describe(connection, f"SELECT * FROM {rows}")]
+        except DatabaseError:  # Such as a name that only the database can tell from a table's.
+            return None
+
+    found = sql_uses(text, program.workspace.dialect(connection), lookup)
+    seen = {table for table, _ in labelled.values()} if found else set()
+    unknown = {
+        table._replace(how="unknown") for table in _tables(program, sql) if table not in seen
+    }
+    if not tables_in(text, connection)[1]:
+        unknown.add(Use("unknown", "", connection))
+    result, written = found or (Relation([("*", set())]), set())
+    columns = [(name, uses | unknown) for name, uses in result.columns]
+    return Relation(columns, result.rows | unknown, result.counted), written

@@ -35,7 +35,7 @@ class Interleaving:
     def place(self, test: Node) -> Table | None:
         """Return the model that a test holds back, or None if dbt builds its last table."""
         reads = self._stored(self._known(test.depends_on.nodes))
-        order = in_order(reads, self._needs.__getitem__)
+        order = list(in_order(reads, self._needs.__getitem__))
         earlier = {need for id in order for need in self._needs[id]}
         last = [id for id in reads if id not in earlier and self._tables[id].is_ours]
         if not last:

@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 
 from sqlglot import Dialect
@@ -20,8 +20,11 @@ _QUOTED = re.compile(r'"([^"]+)"|`([^`]+)`')
 class Names:
     """Hands out names that differ in more than their case."""
 
-    def __init__(self) -> None:
-        self._taken: set[str] = set()
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken = {name.casefold() for name in taken}
+
+    def __contains__(self, name: str) -> bool:
+        return name.casefold() in self._taken
 
     def take(self, *wishes: str) -> str:
         """Return the first that is free, or else the last with a number."""

@@ -38,10 +38,12 @@ def dbt_models(context: dg.AssetExecutionContext, dbt: DbtCliResource):
 
 defs = dg.Definitions(
     assets=[assets, dbt_models],
-    resources={{"malloy": MalloyResource(), "dbt": DbtCliResource(DBT_PROJECT)}},
+    resources={{"malloy": MalloyResource(), "dbt": DbtCliResource(DBT_PROJECT)}},{executor}
 )
 ```
 """
+_ONE_STEP_AT_A_TIME = """
+    executor=dg.in_process_executor,  # dbt fails if another step has the DuckDB file open."""
 _IN_STEPS = """
 dbt reads models that have moved, so Dagster runs dbt in several steps. With `buildable`, a test
 waits for the step that builds the last of its tables. A test of unrelated models in different
@@ -173,5 +175,6 @@ def _beside_dbt(context: Context) -> str:
         manifest=path(context.folder.manifest_file),
         moved=f"MOVED = (\n{listed}).strip()\n" if moved else "",
         exclude=", exclude=MOVED" if moved else "",
+        executor=_ONE_STEP_AT_A_TIME if context.project.connection == "duckdb" else "",
         command=json.dumps(["build", *["--indirect-selection", "buildable"] * in_steps]),
     ) + (_IN_STEPS if in_steps else "")

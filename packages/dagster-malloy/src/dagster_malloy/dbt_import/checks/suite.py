@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from dagster_malloy.dbt_import.checks import structure
 from dagster_malloy.dbt_import.checks.files import fails_for_any_row, only_warns, with_thresholds
+from dagster_malloy.dbt_import.checks.interleaving import Interleaving
 from dagster_malloy.dbt_import.checks.macros import Use, shared_macros, use_of
 from dagster_malloy.dbt_import.checks.rules import Rule, check_name, rule_of
 from dagster_malloy.dbt_import.context import Context, Draft
@@ -32,6 +33,9 @@ class Suite:
         self._output, self._file_names = Output(), Names()
         self._queries: dict[str, Query] = {}
         self._check_names: dict[str, Names] = defaultdict(Names)
+        self._interleaving = Interleaving(context.project)
+        self._held_back: dict[str, Table] = {}
+        """By test, the model that it must be a check on, where the engine could not tell."""
 
     def translate(self) -> Output:
         context, tests = self._context, list(self._moving())
@@ -63,10 +67,21 @@ class Suite:
                 self._note(Topic.LEFT_OUT, _safe_name(test), f"This test {cause}.")
             elif not inputs:
                 self._note(Topic.LEFT_OUT, test.name, "This test names no model or source.")
+            elif self._is_left_to_dbt(test):
+                self._note(
+                    Topic.DIFFERENT, _name(test), "It stays in dbt, which builds its last table."
+                )
             else:
                 if test.config.store_failures:
                     self._note(Topic.DIFFERENT, _name(test), "Its failing rows are not stored.")
                 yield test
+
+    def _is_left_to_dbt(self, test: Node) -> bool:
+        if not self._interleaving.dbt_reads_ours or len(self._context.inputs_of(test)) < 2:
+            return False
+        if table := self._interleaving.place(test):
+            self._held_back[test.unique_id] = table
+        return table is None
 
     def _subject(self, test: Node) -> Table | None:
         """Return the table whose YAML file declares a generic test, if it has moved."""
@@ -80,7 +95,8 @@ class Suite:
         """A snapshot's tags see only its current rows."""
         table, is_frozen = self._subject(test), self._context.reaches[test.unique_id].frozen_values
         is_plain = table and not (table.is_ephemeral or table.is_snapshot or is_frozen)
-        return bool(is_plain and fails_for_any_row(test))
+        is_on_subject = self._held_back.get(test.unique_id, table) is table
+        return bool(is_plain and is_on_subject and fails_for_any_row(test))
 
     def _rules(self, tests: list[Node]) -> dict[str, Rule]:
         context, rules = self._context, dict[str, Rule]()
@@ -128,6 +144,8 @@ class Suite:
             and len(test.depends_on.nodes) == 1
         ):
             draft.tags["check"] = subject.name
+        if held := self._held_back.get(test.unique_id):
+            draft.tags["check"] = held.name
         draft.tags |= {} if query.deps is None else {"deps": query.deps}
         add_frozen(context, test, draft)
         folder = folder_of(context.project.manifest, test)

@@ -2,8 +2,9 @@
 
 from collections.abc import Collection, Iterator
 
+from dagster_malloy.dbt_import.names import Names
 from dagster_malloy.dbt_import.project import Note, Table, Topic
-from dagster_malloy.dbt_import.semantics.sources import Names, Source, can_be_key
+from dagster_malloy.dbt_import.semantics.sources import Source, can_be_key
 from dagster_malloy.dbt_import.semantics.specs import Dimension, Entry, SemanticModel
 from dagster_malloy.dbt_import.semantics.values import TIMES, UntranslatableError, Value, truncated
 from malloy_core.vocabulary import type_of

@@ -5,7 +5,8 @@ import posixpath
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from urllib.parse import quote
 
-from dagster_malloy.dbt_import.semantics.sources import Definition, Join, Names, Source
+from dagster_malloy.dbt_import.names import Names
+from dagster_malloy.dbt_import.semantics.sources import Definition, Join, Source
 from dagster_malloy.dbt_import.semantics.specs import Entry
 from dagster_malloy.dbt_import.semantics.values import string
 from malloy_core.vocabulary import identifier

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from dagster_malloy.dbt_import.checks.files import fails_for_any_row, only_warns
 from dagster_malloy.dbt_import.manifest import Node
 from dagster_malloy.dbt_import.project import DbtProject, Note, Topic
 
@@ -43,15 +44,9 @@ class Asserted:
 
 def _is_strict(test: Node) -> bool:
     """Tell whether a test fails for any one row of the table that breaks it."""
-    config, arguments = test.config, test.test_metadata.kwargs if test.test_metadata else {}
-    return (
-        not config.where
-        and arguments.get("from_condition", "1=1") == "1=1"
-        and (config.severity or "error").lower() == "error"
-        and (config.error_if or "!=0").replace(" ", "") in ("!=0", "<>0", ">0", ">=1")
-        and (config.fail_calc or "count(*)") == "count(*)"
-        and config.limit != 0
-    )
+    arguments = test.test_metadata.kwargs if test.test_metadata else {}
+    is_partial = test.config.where or arguments.get("from_condition", "1=1") != "1=1"
+    return fails_for_any_row(test) and not (is_partial or only_warns(test))
 
 
 def asserted_by(project: DbtProject) -> tuple[dict[str, Asserted], list[Note]]:

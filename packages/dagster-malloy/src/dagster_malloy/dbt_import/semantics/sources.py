@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
-from itertools import count
 
 from sqlglot import Dialect, exp
 
+from dagster_malloy.dbt_import.names import Names
 from dagster_malloy.dbt_import.project import Table
 from dagster_malloy.dbt_import.semantics import expressions
 from dagster_malloy.dbt_import.semantics.keys import Asserted
@@ -13,24 +13,6 @@ from dagster_malloy.dbt_import.semantics.specs import Entry, SemanticModel
 from dagster_malloy.dbt_import.semantics.values import SCALARS, UntranslatableError, Value
 from malloy_core.dialects import sqlglot_dialect
 from malloy_core.vocabulary import type_of
-
-
-class Names:
-    """The names of a scope. Databases and file systems may ignore case, so this does too."""
-
-    def __init__(self, taken: Iterable[str] = ()) -> None:
-        self._taken = {name.casefold() for name in taken}
-
-    def __contains__(self, name: str) -> bool:
-        return name.casefold() in self._taken
-
-    def take(self, *choices: str) -> str:
-        """Return the first choice that is free, or else the last with a number."""
-        name = next((choice for choice in choices if choice not in self), None) or next(
-            name for number in count(2) if (name := f"{choices[-1]}_{number}") not in self
-        )
-        self._taken.add(name.casefold())
-        return name
 
 
 @dataclass(frozen=True)

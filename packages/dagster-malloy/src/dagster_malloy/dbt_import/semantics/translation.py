@@ -4,12 +4,13 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from dagster_malloy.dbt_import.names import Names
 from dagster_malloy.dbt_import.project import DbtProject, Note, Output, Table, Topic
 from dagster_malloy.dbt_import.semantics import dimensions, joins, metrics, specs
 from dagster_malloy.dbt_import.semantics.files import Files
 from dagster_malloy.dbt_import.semantics.keys import Asserted, asserted_by
 from dagster_malloy.dbt_import.semantics.metrics import Placed
-from dagster_malloy.dbt_import.semantics.sources import Names, Source
+from dagster_malloy.dbt_import.semantics.sources import Source
 from dagster_malloy.dbt_import.semantics.specs import SemanticModel
 from dagster_malloy.dbt_import.semantics.views import add_views
 from malloy_core.dialects import dialect_of

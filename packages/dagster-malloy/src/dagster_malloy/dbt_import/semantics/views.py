@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
+from dagster_malloy.dbt_import.names import Names
 from dagster_malloy.dbt_import.project import Note, Topic
 from dagster_malloy.dbt_import.semantics import filters
 from dagster_malloy.dbt_import.semantics.dimensions import METRIC_TIME
-from dagster_malloy.dbt_import.semantics.sources import Definition, Names, Source
+from dagster_malloy.dbt_import.semantics.sources import Definition, Source
 from dagster_malloy.dbt_import.semantics.specs import SavedQuery, templates
 from dagster_malloy.dbt_import.semantics.values import UntranslatableError
 from malloy_core.vocabulary import identifier

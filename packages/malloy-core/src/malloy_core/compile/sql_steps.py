@@ -23,11 +23,15 @@ class Step(NamedTuple):
     ordered: frozenset[str] = frozenset()
 
 
+_Known = dict[int, list[Step]]
+"""The steps of the queries that have been looked at, by their ids."""
+
+
 def tree_of(sql: str, dialect: str, watermark: Collection[str]) -> exp.Query | None:
     """Parse SQL, and mark each join that the given columns may come from. See `leading_side`."""
     tree = parse(sql, sqlglot_dialect(dialect))
     if tree and watermark:
-        _mark_joins(tree := tree.copy(), watermark)
+        _mark_joins(tree := tree.copy(), watermark, set())
     return tree
 
 
@@ -36,11 +40,13 @@ def leading_side(join: exp.Join) -> str:
     return str(join.meta.get("side", "LEFT"))
 
 
-def _mark_joins(query: exp.Expr, names: Collection[str]) -> None:
-    query = meant(query)
+def _mark_joins(query: exp.Expr, names: Collection[str], seen: set[object]) -> None:
+    if (visit := (id(query := meant(query)), frozenset(names))) in seen:
+        return
+    seen.add(visit)
     if not (isinstance(query, exp.Select) and query.args.get("from_")):
         for side in _beneath(query):
-            _mark_joins(side, names)
+            _mark_joins(side, names, seen)
         return
     wanted = set()
     for item in query.expressions:
@@ -60,7 +66,7 @@ def _mark_joins(query: exp.Expr, names: Collection[str]) -> None:
         elif possible and query.args["from_"].meta.get("leads") is None:
             clause.meta["side"] = "FULL"
         if own or possible:
-            _mark_joins(source, own | possible)
+            _mark_joins(source, own | possible, seen)
 
 
 def is_joined(tree: exp.Query | None) -> bool:
@@ -72,7 +78,7 @@ def steps_in(sql: str, tree: exp.Query | None, *, joined: bool) -> list[Step]:
     """Return the steps on the tables that SQL takes its rows from or, with `joined`, on any."""
     if tree is None:
         return [Step()] if _COMBINING.search(sql) else []
-    return list(_steps(tree, None if joined else first_tables(tree)))
+    return _steps(tree, None if joined else first_tables(tree), {})
 
 
 def behind(tree: exp.Query, names: Collection[str]) -> list[exp.Expr]:
@@ -125,9 +131,17 @@ def _beneath(query: exp.Expr) -> list[exp.Expr]:
 
 def queries_in(query: exp.Expr) -> Iterator[exp.Expr]:
     """Yield a query, and all that it takes its rows from."""
-    yield (query := meant(query))
-    for each in _beneath(query):
-        yield from queries_in(each)
+    return _each_once(meant(query), _beneath)
+
+
+def _each_once(root: exp.Expr, below: Callable[[exp.Expr], list[exp.Expr]]) -> Iterator[exp.Expr]:
+    """Walk down from a query. Many paths may lead to one CTE, and equal nodes are not the same."""
+    pending, seen = [root], set[int]()
+    while pending:
+        if id(query := pending.pop()) not in seen:
+            seen.add(id(query))
+            yield query
+            pending += reversed(below(query))
 
 
 def first_tables(query: exp.Expr) -> set[str]:
@@ -144,37 +158,39 @@ def _table(node: exp.Expr) -> str:
 
 def _reads(query: exp.Expr, tables: set[str]) -> bool:
     """Whether a query reads one of the tables anywhere, under a longer or shorter name too."""
-    for node in meant(query).find_all(exp.Table, exp.Select):
-        if (cte := meant(node)) is not node:
-            if _reads(cte, tables):
-                return True
-        elif (name := _table(node)) and any(
-            f".{name}".endswith(f".{each}") or each.endswith(f".{name}") for each in tables
-        ):
-            return True
-    return False
+    nodes = _each_once(meant(query), lambda q: list(map(meant, q.find_all(exp.Table, exp.Select))))
+    return any(
+        f".{name}".endswith(f".{each}") or each.endswith(f".{name}")
+        for name in filter(None, map(_table, nodes))
+        for each in tables
+    )
 
 
-def _steps(query: exp.Expr, tables: set[str] | None) -> Iterator[Step]:
-    query = meant(query)
+def _steps(query: exp.Expr, tables: set[str] | None, known: _Known) -> list[Step]:
+    if id(query := meant(query)) not in known:
+        known[id(query)] = list(dict.fromkeys(_find_steps(query, tables, known)))
+    return known[id(query)]
+
+
+def _find_steps(query: exp.Expr, tables: set[str] | None, known: _Known) -> Iterator[Step]:
     if query.args.get("limit") or query.args.get("offset") or query.args.get("pivots"):
         yield Step()
     if isinstance(query, exp.SetOperation):
         for side in _beneath(query):
             names = zip(getattr(side, "named_selects", ()), query.named_selects, strict=False)
             renamed = {own.lower(): first.lower() for own, first in names}
-            for step in _steps(side, tables):
+            for step in _steps(side, tables, known):
                 yield Step(*(frozenset(renamed.get(n, n) for n in each) for each in step))
     if not isinstance(query, exp.Select):
         if isinstance(query, exp.Pivot):
             yield Step()
         return
     for source in _beneath(query):
-        for step in _steps(source, tables):
+        for step in _steps(source, tables, known):
             keys, order = ([exp.column(name) for name in names] for names in step)
             yield Step(_following(query, keys), _growing(query, order))
     yield from _own_steps(query)
-    yield from _other_reads(query, tables)
+    yield from _other_reads(query, tables, known)
 
 
 def _parts(select: exp.Select) -> list[exp.Expr]:
@@ -208,20 +224,20 @@ def _own_steps(select: exp.Select) -> Iterator[Step]:
         yield Step(keys, _growing(select, [each.this for each in order]))
 
 
-def _other_reads(select: exp.Select, tables: set[str] | None) -> Iterator[Step]:
+def _other_reads(select: exp.Select, tables: set[str] | None, known: _Known) -> Iterator[Step]:
     """Yield a step for each join or subquery that reads the same tables again."""
     first = first_tables(_beneath(select)[0]) if _beneath(select) else set()
     others = [(part, None) for part in _parts(select) if isinstance(part, exp.Query)]
     for other, join in [*others, *((j.this, j) for j in select.args.get("joins") or ())]:
         if tables is None:
-            yield from (Step() for _ in _steps(other, tables))
+            yield from (Step() for _ in _steps(other, tables, known))
         elif _reads(other, first if join and join.meta.get("leads") else tables):
             keys = [exp.column(key.name) for key in join.args.get("using") or ()] if join else []
             on = join.args.get("on") if join else None
             for term in on.flatten() if isinstance(on, exp.And) else [on]:
                 if isinstance(term, exp.EQ) and _text(term.left) == _text(term.right):
                     keys.append(exp.column(_name(term.left)))
-            inner = list(_steps(other, tables))
+            inner = _steps(other, tables, known)
             kept = [key for key in keys if all(_name(key) in step.columns for step in inner)]
             yield Step(_following(select, kept))
 

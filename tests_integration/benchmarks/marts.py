@@ -102,8 +102,8 @@ MARTS = [
         "Two branches, no groups",
         "users -> { aggregate: n is count(), purchases.revenue, visits.spent }",
         f"SELECT COUNT(*), {BOTH} FROM users u LEFT JOIN {BOUGHT} LEFT JOIN {SEEN}",
-        "SELECT (SELECT COUNT(*) FROM users), (SELECT SUM(amount) FROM purchases JOIN users u ON u.id = user_id),"
-        " (SELECT SUM(duration) FROM visits JOIN users u ON u.id = user_id)",
+        "SELECT (SELECT COUNT(*) FROM users), (SELECT COALESCE(SUM(amount), 0) FROM purchases JOIN users u ON u.id = user_id),"
+        " (SELECT COALESCE(SUM(duration), 0) FROM visits JOIN users u ON u.id = user_id)",
     ),
     _mart(
         "Two branches, a group for each user",
@@ -165,7 +165,7 @@ MARTS = [
     _mart(
         "Filtered to one country",
         "users -> { where: country = 'country 3'; aggregate: purchases.revenue, visits.spent }",
-        f"SELECT (SELECT SUM(amount) FROM purchases WHERE {FEW_USERS}), (SELECT SUM(duration) FROM visits WHERE {FEW_USERS})",
+        f"SELECT (SELECT COALESCE(SUM(amount), 0) FROM purchases WHERE {FEW_USERS}), (SELECT COALESCE(SUM(duration), 0) FROM visits WHERE {FEW_USERS})",
     ),
     _mart(
         "Filtered to one user",
@@ -182,9 +182,9 @@ MARTS = [
     _mart(
         "A distinct count",
         "users -> { group_by: country; aggregate: kinds is count(purchases.product_id), visits.spent }",
-        "SELECT country, kinds, spent FROM (SELECT country, COUNT(DISTINCT product_id) AS kinds FROM users u"
+        "SELECT a.country, kinds, spent FROM (SELECT country, COUNT(DISTINCT product_id) AS kinds FROM users u"
         " LEFT JOIN purchases ON user_id = u.id GROUP BY 1) a JOIN (SELECT country, COALESCE(SUM(spent), 0) AS spent"
-        f" FROM users u LEFT JOIN {SEEN} GROUP BY 1) b USING (country) ORDER BY 2 DESC",
+        f" FROM users u LEFT JOIN {SEEN} GROUP BY 1) b ON a.country IS NOT DISTINCT FROM b.country ORDER BY 2 DESC",
     ),
     _mart(
         "A distinct count for each user",
@@ -341,8 +341,8 @@ MARTS = [
         f"SELECT channel, SUM(amount), COALESCE(SUM(units), 0) FROM purchases p JOIN products r ON r.id = product_id LEFT JOIN {UNITS}"
         " WHERE brand = 'brand 3' GROUP BY 1 ORDER BY 2 DESC",
         "WITH kept AS (SELECT p.id, channel, amount FROM purchases p JOIN products r ON r.id = product_id WHERE brand = 'brand 3')"
-        " SELECT channel, revenue, COALESCE(units, 0) FROM (SELECT channel, SUM(amount) AS revenue FROM kept GROUP BY 1) a LEFT JOIN"
-        " (SELECT channel, SUM(quantity) AS units FROM kept JOIN items ON purchase_id = kept.id GROUP BY 1) b USING (channel) ORDER BY 2 DESC",
+        " SELECT a.channel, revenue, COALESCE(units, 0) FROM (SELECT channel, SUM(amount) AS revenue FROM kept GROUP BY 1) a LEFT JOIN"
+        " (SELECT channel, SUM(quantity) AS units FROM kept JOIN items ON purchase_id = kept.id GROUP BY 1) b ON a.channel IS NOT DISTINCT FROM b.channel ORDER BY 2 DESC",
     ),
     _mart(
         "Filtered on the source and a branch",

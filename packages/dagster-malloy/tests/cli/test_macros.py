@@ -49,6 +49,8 @@ def test_an_edit_rebuilds_and_checks_what_calls_the_macro(shop, on_shop):
     shop.write(FILES)
     assert on_shop("build")[0] == 0
     assert shop.sql("FROM twice") == [(70,)]
+    asked = "sales -> { where: name_of!string(user_id) = 'Bo'; select: x is doubled!(amount) }"
+    assert on_shop("show", "--query", asked, "--format", "csv")[1].split() == ["x", "10"]
 
     def changed():
         plan = json.loads(on_shop("plan", "--changed", "--format", "json")[1])

@@ -4,6 +4,7 @@ An entry's spans count in the expanded text, which `Project.read` gives too. So 
 and an edit to it, belong to each definition that calls it.
 """
 
+import re
 from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
@@ -14,10 +15,19 @@ from malloy_core.project.manifest import EXPANDED_CALL, Definition, ModelFile
 from malloy_core.project.sql_headers import is_sql
 from malloy_core.redaction import redact
 
+HOLDS_SQL = re.compile(r"\bsql\s*\(|[\w`]\s*!\s*\w*\s*\(|\bassert(_empty)?\b", re.IGNORECASE)
+"""Matches any Malloy that has a place for a macro."""
+_MACRO_NAME = re.compile(r"\bmacro\b(?=(?:\s|--.*\n|/\*(?:[^*]|\*(?!/))*\*/)+(\w+)\s*[(/-])")
+
+
+def macro_names(macro_files: Mapping[str, str]) -> set[str]:
+    """Return their names in lower case, and perhaps some words of comments, without sqlglot."""
+    return set(_MACRO_NAME.findall("\n".join(macro_files.values()).casefold()))
+
 
 def expanded(file: str, text: str, macro_files: Mapping[str, str]) -> str:
     """Return a text with as many lines, and no call of the macros in these files."""
-    if not macro_files:
+    if not macro_files or file in macro_files:
         return text
     # The manifest does not hold it, since a macro may have credentials.
     key = f"expanded {cache.digest(file, text, macro_files)}"
@@ -51,7 +61,6 @@ def parse_expanded(
         from malloy_core.project.macros.files import templates_of
 
         templates_of(macro_files)
-        return parse(file, text)
     code = expanded(file, text, macro_files)
     entry = parse(file, code)
     items = entry.definitions

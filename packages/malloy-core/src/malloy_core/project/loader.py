@@ -60,6 +60,11 @@ class Project:
         macro_files = {each: self._written(each) for each in self.manifest.files[file].macros}
         return expanded(file, self._written(file), macro_files)
 
+    def macro_files(self) -> dict[str, str]:
+        """Return the text of each loaded file of macros."""
+        files = self.manifest.files
+        return {file: self._written(file) for file, entry in files.items() if file in entry.macros}
+
     def _written(self, file: str) -> str:
         text = read_text(self.scope.root / file, file)
         if cache.digest(text) != self.manifest.files[file].digest:

@@ -5,9 +5,11 @@ from datetime import date, datetime
 from decimal import Decimal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from malloy_core import cache
 from malloy_core.errors import ConfigError, ModelError, Problem, suggestion
+from malloy_core.project.expansion import HOLDS_SQL, macro_names
 from malloy_core.project.files import MAX_FILE_BYTES
 from malloy_core.project.graph import Node
 from malloy_core.project.loader import Project
@@ -87,6 +89,7 @@ def link_question(
     A name means the text's own definition or import; or else what it does in `known`; or else the
     project's one definition of that name. A given that nothing declares takes its value's type.
     """
+    question = _with_macros(question, project)
     names = _imported(question, project)
     flags = dict.fromkeys(question.entry.flags)
 
@@ -144,6 +147,27 @@ def _only_definition(
         hint = suggestion(name, known) or " `dagster-malloy describe` lists the sources."
         fault = f"is not defined.{hint}"
     raise question.error(f'"{name}" {fault}', reference.line, reference.column)
+
+
+def _with_macros(question: Question, project: Project) -> Question:
+    code = question.written.code
+    files = project.macro_files() if HOLDS_SQL.search(code) else {}
+    if not any(name in code.casefold() for name in macro_names(files)):
+        return question
+    key = cache.digest("question", question.written, files)
+    if known := cache.recall(key, Question, ad_hoc=True):
+        return known
+    from malloy_core.project.macros.files import expand_file
+    from malloy_core.project.macros.malloy_calls import with_reads
+    from malloy_core.project.parser import parse_file
+
+    try:
+        entry = parse_file(QUERY_FILE, code := expand_file(QUERY_FILE, code, files))
+    except ModelError as error:
+        raise ModelError(map(question.written.placed, error.problems)) from None
+    entry = replace(entry, definitions=with_reads(QUERY_FILE, code, entry.definitions))
+    cache.remember(key, found := Question(replace(question.written, code=code), entry), ad_hoc=True)
+    return found
 
 
 def _imported(question: Question, project: Project) -> dict[str, Node]:

@@ -2,7 +2,6 @@
 
 import os
 import posixpath
-import re
 from collections.abc import Iterable, Iterator
 from functools import cache, cached_property
 from pathlib import Path
@@ -11,12 +10,10 @@ from typing import Any
 from malloy_core.cache import digest
 from malloy_core.config import read_toml
 from malloy_core.errors import ModelError, Problem
+from malloy_core.project.expansion import HOLDS_SQL, macro_names
 from malloy_core.project.files import Scope, read_text
 from malloy_core.project.manifest import ModelFile
 from malloy_core.project.sql_headers import header_of, is_sql, model_name
-
-_HOLDS_SQL = re.compile(r"\bsql\s*\(|[\w`]\s*!\s*\w*\s*\(|\bassert(_empty)?\b", re.IGNORECASE)
-_MACRO_NAME = re.compile(r"\bmacro\b(?=(?:\s|--.*\n|/\*(?:[^*]|\*(?!/))*\*/)+(\w+)\s*[(/-])")
 
 
 class SqlFolder:
@@ -71,7 +68,7 @@ class SqlFolder:
     def macros_for(self, file: str) -> dict[str, str]:
         """Return the files of macros, if a file or its defaults may call one."""
         text = self.text(file)
-        if not (is_sql(file) or _HOLDS_SQL.search(text)) or not self.macro_files:
+        if not (is_sql(file) or HOLDS_SQL.search(text)) or not self.macro_files:
             return {}
         above = self._above(posixpath.dirname(file)) if is_sql(file) else ()
         code = "\n".join([text, *map(self.text, above)]).casefold()
@@ -124,8 +121,7 @@ class SqlFolder:
 
     @cached_property
     def _macro_names(self) -> set[str]:
-        """Their names in lower case, and perhaps some words of comments. It needs no sqlglot."""
-        return set(_MACRO_NAME.findall("\n".join(self.macro_files.values()).casefold()))
+        return macro_names(self.macro_files)
 
     def _defaults_above(self, folder: str) -> list[str]:
         """Return the files of defaults that apply in a folder, the nearest last."""

@@ -18,10 +18,10 @@ ROWS = scaled(50_000_000)
 TABLE = (
     "CREATE TABLE raw_orders AS SELECT i AS id,"
     f" TIMESTAMP '2023-01-01' + to_seconds(i * 730 * 86400 // {ROWS}) AS placed,"
-    " 'category ' || hash(i, 1) % 12 AS category, 'region ' || hash(i, 2) % 6 AS region,"
-    " CASE WHEN hash(i, 3) % 10 = 0 THEN 'returned' ELSE 'paid' END AS status,"
-    " CAST(hash(i, 4) % 50000 / 100 AS DECIMAL(10,2)) AS amount,"
-    f" CAST(1 + hash(i, 5) % 5 AS INT) AS units FROM range({ROWS}) t(i)"
+    " 'category ' || hash(8 * i + 1) % 12 AS category, 'region ' || hash(8 * i + 2) % 6 AS region,"
+    " CASE WHEN hash(8 * i + 3) % 10 = 0 THEN 'returned' ELSE 'paid' END AS status,"
+    " CAST(hash(8 * i + 4) % 50000 / 100 AS DECIMAL(10,2)) AS amount,"
+    f" CAST(1 + hash(8 * i + 5) % 5 AS INT) AS units FROM range({ROWS}) t(i)"
 )
 SOURCE = """
 source: orders is ROWS extend {
@@ -44,7 +44,7 @@ GROUPS = {
 MEASURES = {
     "revenue, order_count": "sum(amount), count(*)",
     "units_sold, basket": "sum(units), avg(amount)",
-    "lost is revenue { where: status = 'returned' }": "sum(amount) FILTER (status = 'returned')",
+    "lost is revenue { where: status = 'returned' }": "coalesce(sum(amount) FILTER (status = 'returned'), 0)",
     "price is revenue / units_sold": "sum(amount) / sum(units)",
 }
 MARTS = [

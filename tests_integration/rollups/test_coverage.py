@@ -13,11 +13,13 @@ def test_marts_read_the_rollup_on_every_database(shop):
     shop.write("""
         query: monthly is orders -> {
           group_by: m is month(placed)
-          aggregate: revenue, n, basket, north is n { where: region = 'n' }
+          aggregate: revenue, basket, north is revenue { where: region = 'n' }
         }
+        query: nobody is orders -> { where: region = 'w'; aggregate: n, revenue, basket }
     """)
     assert f"m/monthly: Rollup: {READ}." in shop.build().log
-    assert shop.rows("monthly") == [(1, 10, 1, 10, 1), (2, 26, 2, 13, 1)]
+    assert shop.rows("monthly") == [(1, 10, 10, 10), (2, 26, 13, 20)]
+    assert shop.rows("nobody") == [(0, 0, None)]
     # Only the marks say whether our own tables have changed, so this shows what is read.
     shop.sql("DELETE FROM SCHEMA.clean WHERE TRUE")
     assert shop.ask() == ([("n", 30), ("s", 6)], READ)

@@ -159,7 +159,10 @@ def test_the_readme_loads_another_day_and_changes_a_model(tmp_path):
     )
     in_dev = "SELECT table_name FROM information_schema.tables WHERE table_schema LIKE '%dev'"
 
-    described, answered = follow(tmp_path, "Ask a question")
+    described, answered, explained = follow(tmp_path, "Ask a question")
+    read = "read shop/sales__rollup__ordered_on__status"
+    assert read in explained
+    assert latest_metadata(tmp_path)["daily_sales"]["malloy/rollup"].value == read
     assert re.search(r"revenue +measure +number +Money taken", described)
     for status, orders in sql(tmp_path, "SELECT status, count(*) FROM raw.orders GROUP BY 1"):
         assert re.search(rf"{status} +{orders:,} ", answered)

@@ -1,7 +1,7 @@
 """Random tables, models and queries. An expression is Malloy's text beside a Python function."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 
 COLUMNS = {
@@ -239,6 +239,26 @@ class Case:
 
     def malloy(self, schema):
         return f"{self._source(self.sources[0], schema)} -> {_view(self.query)}"
+
+    def with_rollup(self, schema, name):
+        """Return a source with a rollup that has all or most of what the query needs, and more."""
+        levels = self.query.levels
+        grain = [each for level in levels for each in (*level.dimensions.values(), *level.filters)]
+        measures = [each for level in levels for each in level.measures.values()]
+        measures += [self._measure() for _ in range(self.random.choice([0, 0, 1]))]
+        for at, each in enumerate(measures):
+            moves = each.where and self._chance(0.5)  # The rollup can apply that filter later.
+            grain += [each.where] if moves else []
+            measures[at] = replace(each, total_by=None, where=None if moves else each.where)
+        grain = [each for each in grain if self._chance(0.95)]
+        grain += [self._dimension() for _ in range(self.random.choice([0, 1, 1, 2]) or not grain)]
+        return (
+            f"source: {name} is {self._source(self.sources[0], schema)} extend {{\n"
+            + "".join(f"dimension: by{at} is {each.text}\n" for at, each in enumerate(grain))
+            + f'#@ preaggregate grain="{", ".join(f"by{at}" for at in range(len(grain)))}"\n'
+            + f"measure: {', '.join(f'of{at} is {_call(m)}' for at, m in enumerate(measures))}\n}}\n"
+            + f"#(dagster) materialize=none\nquery: on_{name} is {name} -> {_view(self.query)}\n"
+        )
 
     def _source(self, source, schema):
         lines = ["primary_key: id"] * source.has_key

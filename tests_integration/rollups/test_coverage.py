@@ -85,6 +85,7 @@ def test_the_smallest_rollup_is_read_and_weeks_cover_no_months(shop):
     ("join", "checks", "reason"),
     [
         ("join_one: u is T on u.id = user_id", None, "read m/"),
+        ("join_one: u is T on u.id >= user_id", None, "read m/"),
         ("join_one: u is T inner on u.id = user_id", None, "an inner join"),
         ("join_one: u is T on u.id = user_id", False, "was not verified"),
         ("join_many: u is T on u.id = user_id", None, "only for exactly its own grain"),
@@ -95,7 +96,7 @@ def test_a_join_that_only_the_rollup_makes_must_not_change_the_rows(shop, join, 
     shop.create("users", "id tier", "1, 'a'", *["1, 'b'"] * (not is_unique))
     join = join.replace("T", "db.table('SCHEMA.users')")
     sources = SOURCES.replace("order_day is placed.day", f"order_day is u.tier\n{join}")
-    shop.write(f"query: q is {BY_REGION}", sources=sources.replace("buyers is count(user_id)", ""))
+    shop.write(f"query: q is {BY_REGION}", sources=sources.split("basket is")[0] + "}\n")
     log = shop.build(model_checks=checks).log
     assert shop.rows("q") == [("n", 30), ("s", 6)]
     assert reason in log

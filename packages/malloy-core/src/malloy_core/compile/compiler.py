@@ -348,7 +348,10 @@ class Compiler:
         program, reply, schemas = translate(amending=True, planning=planning)
         query = analyze(program, reply, traced := self._traces(node))
         if query.aggregation and query.volatile:
-            reason = "its rows may depend on the clock, on chance or on an unknown function"
+            reason = (
+                "its rows may depend on the clock, on chance or on an unknown function. Compute "
+                "those in a query, and declare the rollup on its table"
+            )
             raise unusable_rollup(program, program.link(node), reason)
         if query.claims:
             ids = {unit.url: step[0].id for step, unit in program.units.items()}

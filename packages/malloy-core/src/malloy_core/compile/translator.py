@@ -180,8 +180,7 @@ class Translator:
 
 def unusable_rollup(program: Program, unit: Unit, reason: str) -> ModelError:
     """Return the refusal of a declaration, at its line."""
-    remedy = "Change that, or remove this #@ preaggregate."
-    message = f"No query could ever read this rollup: {reason}. {remedy}"
+    message = f"No query could ever read this rollup: {reason}. Or remove this #@ preaggregate."
     return ModelError([program.locate(unit.url, message)])
 
 

@@ -105,8 +105,8 @@ def source_result(context: Context, model: Model) -> ModelResult:
 def _compute(context: Context, model: Model) -> ModelResult:
     if model.role == "notebook":
         text = context.runner.compiler.text(model.node.file)
-        run = partial(context.query, ad_hoc=True)
-        return ModelResult(model, report=notebook_report(model.node, text, run))
+        report, rollup = notebook_report(model.node, text, partial(context.query, ad_hoc=True))
+        return ModelResult(model, report=report, rollup=rollup)
     if model.role == "source":
         return source_result(context, model)
 

@@ -14,10 +14,13 @@ from malloy_core.redaction import redact
 
 def notebook_report(
     notebook: Node, text: str, query_of: Callable[[Node], BoundQuery]
-) -> list[Prose | Result | NotRun]:
-    """Return the parts of the report. If any `run:` fails, the error lists every one that did."""
+) -> tuple[list[Prose | Result | NotRun], str]:
+    """Return the parts of the report, and what its queries say of the rollups.
+
+    If any `run:` fails, the error lists every one that did.
+    """
     parts: list[Prose | Result | NotRun] = []
-    failures = []
+    failures, routings = [], []
     pending = list(reversed(notebook.links.values()))
     for cell in split_cells(notebook.file, text):
         if cell.language == "markdown":
@@ -32,8 +35,9 @@ def notebook_report(
                 sample = with_outline(query, query.sample(rows_needed(tags, fields, REPORT_ROWS)))
                 code = run.definition.written or run.definition.code
                 parts.append(Result(code, fields, tags, sample))
+                routings.append(str(query.query.routing))
             except MalloyError as error:
                 failures.append(f"The run: at {run.place}: {error}")
     if failures:
         raise MalloyError("\n".join(failures))
-    return parts
+    return parts, "; ".join(filter(None, dict.fromkeys(routings)))

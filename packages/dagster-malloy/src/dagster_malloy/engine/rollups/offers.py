@@ -124,10 +124,12 @@ class Offers:
         connections = self._runner.connections
         computed = connections.describe_query(query.connection, query.sql)
         stored = connections.describe_query(query.connection, f"SELECT * FROM {table} AS kept")
+        assert query.aggregation is not None
         columns = []
-        for column in computed:
-            if not (found := adapter.column_in(stored, column.name)):
-                raise UnreadableError(f'has lost its column "{column.name}"')
-            name = f"base.{adapter.quote(found.name)}"
-            columns.append(name if found.type == column.type else f"CAST({name} AS {column.type})")
+        for name in query.aggregation.columns:
+            column, found = (adapter.column_in(each, name) for each in (computed, stored))
+            if not (column and found):
+                raise UnreadableError(f'has lost its column "{name}"')
+            sql = f"base.{adapter.quote(found.name)}"
+            columns.append(sql if found.type == column.type else f"CAST({sql} AS {column.type})")
         return tuple(columns)

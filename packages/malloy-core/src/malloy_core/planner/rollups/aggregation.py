@@ -37,22 +37,31 @@ def as_rollup(query: dict[str, Any], bridge: Callable[..., dict[str, Any]]) -> d
     fields = {each["name"]: each for each in query["fields"]}
     stored = {each.name: fields[each.name] for each in grain}
     partials: dict[Partial, str] = {}
-    for member, partial, is_whole in sorted(_partials(stage, members), key=lambda x: not x[2]):
+    parts = sorted(_partials(stage, members), key=lambda part: not part[2])
+    for member, partial, is_whole in parts:
         if partial not in partials:
             name = partials[partial] = _free_name(member.name, is_whole, [*stored], [*fields])
             own = fields[member.name]
             part = {"name": name, "type": "unknown", "origins": own["origins"], "measure": True}
             stored[name] = own if is_whole else part
-
-    plan, columns = _plan(stage, tuple(partials))
-    sql = bridge("rollupSQL", plan, list(zip(stored, columns, strict=True)))["sql"]
     aggregation = Aggregation(stage, tuple(x.sql for x in grain), tuple(partials), tuple(stored))
+    query = query | {"aggregation": msgspec.to_builtins(aggregation)}
+
+    try:
+        plan, columns = _plan(stage, tuple(partials))
+    except UnplannableError as reason:
+        # Where each measure is its own partial result, Malloy's SQL computes the rollup too.
+        if split_up := next((member.name for member, _, is_whole in parts if not is_whole), None):
+            raise UnplannableError(
+                f"{reason}, so it can store only plain sums, counts, minimums and maximums, and "
+                f"`{split_up}` is not one. Tag the measures that it is computed from"
+            ) from None
+        return query
     return query | {
-        "sql": sql,
+        "sql": bridge("rollupSQL", plan, list(zip(stored, columns, strict=True)))["sql"],
         "fields": list(stored.values()),
         "order_by": [(each.name, "asc") for each in grain],
         "totals": list(partials.values()),
-        "aggregation": msgspec.to_builtins(aggregation),
     }
 
 
@@ -61,12 +70,13 @@ def _stage_of(sql: str, reply: dict[str, Any], members: Sequence[_Member]) -> St
         if call := next(filter(None, member.calls), None):
             raise UnplannableError(
                 f"`{member.name}` uses {call}(), whose results for parts of a group cannot be "
-                "merged. Only sum, avg, count, min and max can"
+                "merged. Tag only measures that use sum, avg, count, min and max"
             )
     if reply.get("sql") != sql or "\0" in sql or _OWN_STAGE not in reply["stages"]:
         raise UnplannableError(
             "its grain, its measures or its source's filter use rand(), raw SQL, a whole list or "
-            "record, a right or full join, or a join of a list"
+            "record, a right or full join, or a join of a list. Compute those in a query, and "
+            "declare the rollup on its table"
         )
     return msgspec.convert(reply["stages"][_OWN_STAGE], Stage)
 

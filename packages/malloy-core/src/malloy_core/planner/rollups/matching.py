@@ -53,11 +53,18 @@ def _identity(source: Source) -> object:
     return source.alias, source.table, source.text, source.is_many, source.is_inner, on
 
 
+def _determined_by(stage: Stage, source: int) -> frozenset[int]:
+    """Return the sources that are known to have at most one row for a row of this one."""
+    try:
+        return JoinTree(stage.sources).determined_by(source)
+    except UnplannableError:  # Nothing follows from joins that are not on equal keys.
+        return frozenset([source])
+
+
 class _Match:
     def __init__(self, stage: Stage, rollup: Rollup, on_grain: OnGrain) -> None:
         self._stage, self._rollup, self._on_grain = stage, rollup, on_grain
-        self._stored = stored = rollup.aggregation.stage
-        self._tree = JoinTree(stored.sources)
+        self._stored = rollup.aggregation.stage
         self._steps = Steps(len(stage.sources), shared=False)
         self._values: dict[Partial, str] = {}
         self._places: list[int] = []
@@ -158,7 +165,7 @@ class _Match:
 
         others = self._other_joins
         if stored.once:
-            known = self._tree.determined_by(stored.source or 0)
+            known = _determined_by(self._stored, stored.source or 0)
             if not all(each.reads <= known for each in finer):
                 raise exact
             repeats = not (aggregate.once or known.issuperset(self._places))

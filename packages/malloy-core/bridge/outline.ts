@@ -39,11 +39,11 @@ class Outliner {
   readonly fileNotes: Note[] = [];
   /** Python refuses those that are a misspelling of `dagster`. */
   readonly otherRoutes: object[] = [];
-  /** Where the `#(dagster)` and `#@ persist` notes are. */
+  /** Where the `#(dagster)`, `#@ persist` and `#@ preaggregate` notes are. */
   readonly ownNotes: object[] = [];
   exports: string[] | undefined;
   private readonly claimed = new Set<number>();
-  private readonly preaggregates = new Preaggregates();
+  private readonly preaggregates = new Preaggregates(this.ownNotes);
 
   constructor(private readonly tokens: Token[]) {}
 

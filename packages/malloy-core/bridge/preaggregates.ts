@@ -3,12 +3,15 @@ import type { Token } from "antlr4ts";
 import { getAnnotationText, grammar as g, idToStr } from "./internals.ts";
 import { routeOf, tagsOf } from "./notes.ts";
 import type { Problem } from "./problems.ts";
-import { extensionsOf, isNote, notesOn, placeOf, rulesIn } from "./tree.ts";
+import { extensionsOf, isNote, notesOn, placeOf, rulesIn, spanOf } from "./tree.ts";
 
 const MEANT = /^##?\|?\s*@(\s*-?preaggregate\b|([^"']|"[^"]*"|'[^']*')*\s-?preaggregate\b)/i;
 
 export class Preaggregates {
   private readonly claimed = new Set<number>();
+
+  /** The place of each line that `of` reads is added to `spans`. */
+  constructor(private readonly spans: object[]) {}
 
   /** Each line on the measures that a source itself declares, in order. */
   of(source: g.SqExprContext) {
@@ -20,6 +23,7 @@ export class Preaggregates {
           const text = getAnnotationText(note);
           if (routeOf(text) !== "@" || !MEANT.test(text)) return [];
           this.claimed.add(note.start.tokenIndex);
+          this.spans.push(spanOf(note));
           const measure = idToStr(field.fieldNameDef().id());
           return [{ measure, line: note.start.line, ...tagsOf([text], "@") }];
         })

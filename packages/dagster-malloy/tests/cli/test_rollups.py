@@ -62,6 +62,7 @@ def test_a_rollup_is_planned_built_explained_and_exported(tmp_path, command):
         project.query(TOTAL, database=file, max_age=3600)
 
     run("export", "--output", tmp_path / "out")
+    assert "preaggregate" not in (tmp_path / "out" / "m.malloy").read_text()
     stored = "orders__rollup__region -> { aggregate: stored is revenue.sum() }"
     compiled = command("compile", tmp_path / "out" / "m.malloy", stored, "--database", file)[1]
     with duckdb.connect(file) as connection:

@@ -61,7 +61,7 @@ class Spans(NamedTuple):
     rows: dict[Span, Span]
     """By a definition's body, the expression that its table stores."""
     tags: list[Span]
-    """The `#(dagster)` and `#@ persist` lines."""
+    """The `#(dagster)`, `#@ persist` and `#@ preaggregate` lines."""
 
 
 def spans_in(file: str, text: str) -> Spans:

@@ -9,10 +9,7 @@ from malloy_core.planner.rollups.matching import OnGrain, grain_column, has_its_
 from malloy_core.planner.rollups.stored import Rollup, Routing
 from malloy_core.planner.stages import Plan, Stage, UnplannableError
 
-_NO_STAGE = (
-    "covers no stage of the query. A stage must aggregate the rows of its source, with no raw "
-    "SQL or rand(), and only with sum, avg, count, min and max"
-)
+_NO_STAGE = "covers no stage: none aggregates just its source's rows in a way that can be planned"
 
 
 def uncovered(rollups: Sequence[Rollup]) -> Routing:

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from dagster_malloy.engine.options import database_kind
 from dagster_malloy.engine.project_settings import database_named_by
@@ -74,14 +75,10 @@ def from_config(path: Path, kind: str, output: Path) -> Destination:
 
 def without_credentials(url: str) -> str:
     """Return a URL without its password and secret parameters. The user's name stays."""
-    # A password may hold any character, so it reaches to the last `@` before the parameters.
-    place = re.sub(
-        r"^(\w+://[^:/?]*):(?!\d+[/?]).*@(?=[^@]*?(\?|$))", r"\1@", url, count=1, flags=re.DOTALL
-    )
-    place, _, query = place.replace("://@", "://").partition("?")
-    public = [
-        each for each in query.split("&") if not _SECRET_PARAMETER.search(each.partition("=")[0])
-    ]
+    place = re.sub(r"^(\w+://[^:/]*):[^/]*@", r"\1@", url.strip()).replace("://@", "://")
+    place, _, query = place.partition("?")
+    names = {each: unquote(each.partition("=")[0]) for each in query.split("&")}
+    public = [each for each, name in names.items() if not _SECRET_PARAMETER.search(name)]
     return f"{place}?{'&'.join(public)}".removesuffix("?")
 
 

@@ -23,7 +23,6 @@ from dagster_malloy.dbt_import.tables import BUILT, find_tables, own_database
 from dagster_malloy.dbt_import.tags import header
 from dagster_malloy.dbt_import.unit_tests import translate_unit_tests
 from dagster_malloy.engine.querying.connections import Connections
-from dagster_malloy_warehouses import Adapter
 from malloy_core.project.graph import in_order
 
 _OUT_OF_REACH = "a new row could change rows that are older than its watermark"
@@ -66,8 +65,7 @@ def import_project(
     databases = {destination.connection: destination.settings}
     given = {} if destination.config.path else databases
     with closing(Connections(given, destination.config)) as connections:
-        adapter = connections.adapter(destination.connection)
-        context, notes = _context(folder, adapter, destination.connection, output, review)
+        context, notes = _context(folder, connections, destination.connection, output, review)
         keeping.require_compiled(context, keep)
         moving = _settled_models(context, keep, databases)
         context, drafts = moving.context, moving.drafts
@@ -95,14 +93,15 @@ def import_project(
 
 
 def _context(
-    folder: DbtFolder, adapter: Adapter, connection: str, output: Path, review: bool
+    folder: DbtFolder, connections: Connections, connection: str, output: Path, review: bool
 ) -> tuple[Context, list[Note]]:
+    adapter = connections.adapter(connection)
     templates = Templates(folder.manifest, folder.variables())
     nodes = folder.manifest.of_type(*BUILT, "test")
     reaches = {node.unique_id: templates.of_node(node) for node in nodes}
     manifest, tainted, notes = without_secrets(folder, templates, reaches)
     database = own_database(manifest, adapter)
-    tables, unbuilt = find_tables(manifest, adapter, database)
+    tables, unbuilt = find_tables(manifest, connections, connection, database)
     project = DbtProject(manifest, connection, tables)
     context = Context(
         folder, project, adapter, output, database, templates, reaches, tainted, review

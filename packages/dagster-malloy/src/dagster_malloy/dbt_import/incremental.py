@@ -11,9 +11,10 @@ from sqlglot import exp
 
 from dagster_malloy.dbt_import.columns import key_columns, one_or_several
 from dagster_malloy.dbt_import.context import Context
+from dagster_malloy.dbt_import.manifest import Node
 from dagster_malloy.dbt_import.names import column_named
 from dagster_malloy.dbt_import.project import Table
-from dagster_malloy.dbt_import.sql_text import tokens_of
+from dagster_malloy.dbt_import.sql_text import squeezed, tokens_of
 from dagster_malloy.dbt_import.tags import Tags
 from malloy_core.project.sql_blocks import parse
 
@@ -68,6 +69,13 @@ def split(template: str) -> tuple[list[str], str]:
     """Return the bodies of the blocks `{% if is_incremental() %}`, and the rest."""
     template = re.sub(r"\{#.*?#\}", "", template, flags=re.DOTALL)
     return _BLOCK.findall(template), _BLOCK.sub("", template)
+
+
+def has_later_text(node: Node, sql: str) -> bool:
+    """Tell whether SQL has the text that a model writes only under `is_incremental()`."""
+    blocks, rest = split(node.raw_code or "")
+    starts = (squeezed(block.partition("{")[0]) for block in blocks)
+    return any(start in squeezed(sql) and start not in squeezed(rest) for start in starts)
 
 
 def merge_of(context: Context, table: Table) -> Merge:

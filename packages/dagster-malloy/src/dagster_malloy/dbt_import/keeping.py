@@ -10,7 +10,7 @@ from dagster_malloy.dbt_import.context import Context
 from dagster_malloy.dbt_import.manifest import COMPILE, Node
 from dagster_malloy.dbt_import.project import Table
 from dagster_malloy.dbt_import.seeds import seed_file
-from dagster_malloy.dbt_import.sql_text import dotted_names, squeezed, text_of, tokens_of
+from dagster_malloy.dbt_import.sql_text import dotted_names, text_of, tokens_of
 from dagster_malloy.engine.progress import counted
 from malloy_core.errors import ConfigError, suggestion
 
@@ -136,6 +136,4 @@ def _has_later_sql(context: Context, node: Node) -> bool:
     blocks, rest = incremental.split(node.raw_code or "")
     if _reads_itself(context, node):
         return "this" not in context.templates.of_value(rest).words or not blocks
-    sql, others = squeezed(node.compiled_code or ""), squeezed(rest)
-    starts = (squeezed(block.partition("{")[0]) for block in blocks)
-    return any(start in sql and start not in others for start in starts)
+    return incremental.has_later_text(node, node.compiled_code or "")

@@ -6,13 +6,13 @@ from dagster_malloy.dbt_import.columns import columns_named, one_or_several
 from dagster_malloy.dbt_import.context import Context, Draft
 from dagster_malloy.dbt_import.contracts import add_contract
 from dagster_malloy.dbt_import.incremental import MATERIALIZATIONS, Merge
+from dagster_malloy.dbt_import.last_runs import built_with
 from dagster_malloy.dbt_import.manifest import Config, Node
 from dagster_malloy.dbt_import.names import column_named
 from dagster_malloy.dbt_import.project import Note, Table, Topic
 from dagster_malloy.dbt_import.references import repeats_a_column, translated
-from dagster_malloy.dbt_import.secrets import has_password
 from dagster_malloy.dbt_import.snapshots import add_snapshot
-from dagster_malloy.dbt_import.sql_text import as_subquery, created_from, fixed_texts, squeezed
+from dagster_malloy.dbt_import.sql_text import as_subquery
 
 _HANDLED = {
     *Config.__struct_encode_fields__,
@@ -25,7 +25,7 @@ _HANDLED = {
 def add_query(context: Context, table: Table, draft: Draft, merge: Merge | None) -> None:
     """Write the query of a model or snapshot, and the tags that say how its rows are kept."""
     node = table.node
-    query = translated(context, node, _built_with(context, table, draft))
+    query = translated(context, node, built_with(context, table, draft))
     draft.sql = query.sql
     # DuckDB stores a second `id` as `id_1`, and calls it that in a subquery too.
     names = {column.name.casefold() for column in table.columns or ()}
@@ -132,23 +132,3 @@ def _add_beginning(context: Context, table: Table, draft: Draft) -> None:
         rows, first = as_subquery(draft.sql, context.dialect), context.adapter.literal(start)
         first = f"timestamp {first}" if context.adapter.kind == "trino" else first
         draft.sql = f"select *\nfrom {rows} as batches\nwhere {config.event_time} >= {first}"
-
-
-def _built_with(context: Context, table: Table, draft: Draft) -> str:
-    """Return a model's SQL. Some models write a placeholder unless dbt runs them."""
-    node, compiled = table.node, table.node.compiled_code or ""
-    reach = context.reaches[node.unique_id]
-    if not (reach.asks_for_command and reach.frozen_values):
-        if "flags.WHICH" in (node.raw_code or ""):
-            draft.reviews.append("asks which dbt command is running, and has the SQL for `compile`")
-        return compiled
-    ran = ""
-    if node.config.materialized in ("table", "view"):
-        ran = created_from(context.folder.last_run(node), context.dialect)
-    names = [each.node.relation_name or "" for each in context.inputs_of(node)]
-    needed = [*fixed_texts(node.raw_code or ""), *(squeezed(n) for n in names if n in compiled)]
-    text = squeezed(ran)
-    if ran and all(part in text for part in needed) and not has_password(ran):
-        return ran
-    draft.reviews.append("asks which dbt command is running, and has the SQL for `compile`")
-    return compiled

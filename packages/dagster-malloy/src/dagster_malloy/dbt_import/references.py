@@ -16,10 +16,11 @@ from dagster_malloy.dbt_import.sql_text import (
     Edit,
     dotted_names,
     edited,
+    ephemeral_names,
     text_of,
     tidy,
     tokens_of,
-    without_ephemerals,
+    without_ctes,
 )
 from dagster_malloy.dbt_import.tables import short_path
 from malloy_core.compile.types import Column
@@ -53,8 +54,9 @@ def translated(context: Context, node: Node, compiled: str, *, parses: bool = Tr
     """
     tables, dialect = context.project.tables, context.dialect
     sql, ephemerals = compiled, dict[str, str]()
-    if all(cte.id in tables and tables[cte.id].is_ours for cte in node.extra_ctes):
-        sql, ephemerals = without_ephemerals(node, compiled)
+    if node.extra_ctes and all(c.id in tables and tables[c.id].is_ours for c in node.extra_ctes):
+        ephemerals = ephemeral_names(node)
+        sql = without_ctes(compiled, ephemerals, dialect)
     sql = tidy(sql, node.raw_code or "", dialect)
     mentions = list(_mentions(context, node, sql, ephemerals))
     hidden = _hidden(context, sql, mentions)
@@ -65,9 +67,8 @@ def translated(context: Context, node: Node, compiled: str, *, parses: bool = Tr
     result = edited(sql, [*_edits(context, mentions, hidden), *_files(context, sql)])
     if not parses or any(parse(result, each) for each in dialects_for(context.project.connection)):
         return Query(result)
-    sql = _on_tables(context, node, compiled)
-    result = edited(sql, _files(context, sql))
-    read = (table for table in _all_inputs(context, node) if not table.is_ephemeral)
+    named = (each.table for each in mentions if each.table)
+    read = [*named, *(table for table in _all_inputs(context, node) if not table.is_ephemeral)]
     deps = (t.name if t.is_ours else "/".join(key_of(context.project, t)) for t in read)
     return Query(result, list(dict.fromkeys(deps)))
 

@@ -2,9 +2,9 @@
 
 import re
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import sqlglot
 from sqlglot import Token, TokenType
@@ -17,6 +17,7 @@ Edit = tuple[int, int, str]
 _WORD = re.compile(r"[^\W\d][\w$]*")
 _JINJA = re.compile(r"\{\{.*?\}\}|\{%.*?%\}|\{#.*?#\}", re.DOTALL)
 _OPENS = re.compile(r"\{%-?\s*(?:(end)\w+|if|for|call|macro|raw|filter|set\s+\w+\s*-?%\})")
+_DEPTHS = {TokenType.L_PAREN: 1, TokenType.R_PAREN: -1}
 _DIRECTIVE = re.compile(r"\s*--\s*depends_on:")
 
 
@@ -64,16 +65,29 @@ def edited(sql: str, edits: Iterable[Edit]) -> str:
     return "".join(pieces) + sql[done:]
 
 
-def without_ephemerals(node: Node, sql: str) -> tuple[str, dict[str, str]]:
-    """Take out the CTEs that dbt put in for ephemeral models. Return each one's id by its name."""
-    injected = ", ".join(cte.sql or "" for cte in node.extra_ctes)
-    before, found, after = sql.partition(injected) if injected.strip() else (sql, "", "")
-    if not found:
-        return sql, {}
-    names = {(cte.sql or "").split()[0].strip('"`'): cte.id for cte in node.extra_ctes}
-    if after.startswith(", "):
-        return before + after[2:], names
-    return before.removesuffix("with") + after.removeprefix(" "), names
+def ephemeral_names(node: Node) -> dict[str, str]:
+    """Return the ids of the ephemeral models in a node's SQL, by the names of their CTEs."""
+    return {words[0].strip('"`'): c.id for c in node.extra_ctes if (words := (c.sql or "").split())}
+
+
+def cte_places(sql: str, names: Container[str], dialect: str) -> Iterator[tuple[int, int]]:
+    """Yield the numbers of the first and the last token of each CTE with one of some names."""
+    tokens = tokens_of(sql, dialect)
+    for at, token in enumerate(tokens):
+        if token.text in names and [t.text.lower() for t in tokens[at + 1 : at + 3]] == ["as", "("]:
+            depths = accumulate(_DEPTHS.get(t.token_type, 0) for t in tokens[at + 2 :])
+            yield at, next((n for n, depth in enumerate(depths, at + 2) if not depth), at + 2)
+
+
+def without_ctes(sql: str, names: Container[str], dialect: str) -> str:
+    """Take out the CTEs that dbt has put first, for ephemeral models."""
+    tokens = tokens_of(sql, dialect)
+    if not (places := list(cte_places(sql, names, dialect))):
+        return sql
+    (keyword, first), last = tokens[places[0][0] - 1 : places[0][0] + 1], tokens[places[-1][1]]
+    if sql.startswith(",", last.end + 1):
+        return sql[: first.start].rstrip(" ") + " " + sql[last.end + 2 :].lstrip(" ")
+    return sql[: keyword.start] + sql[last.end + 1 :].removeprefix(" ")
 
 
 def tidy(sql: str, template: str, dialect: str) -> str:
@@ -123,7 +137,7 @@ def created_from(statement: str, dialect: str) -> str:
         return ""
     for index, token in enumerate(tokens):
         kind = token.token_type
-        depth += (kind is TokenType.L_PAREN) - (kind is TokenType.R_PAREN)
+        depth += _DEPTHS.get(kind, 0)
         if depth == 0 and kind is TokenType.SEMICOLON:
             tokens = tokens[:index]
             break

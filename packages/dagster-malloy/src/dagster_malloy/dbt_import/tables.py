@@ -1,15 +1,18 @@
 """Finds the table of each of dbt's models, seeds, snapshots and sources."""
 
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 from dagster_malloy.dbt_import.manifest import Manifest, Node
 from dagster_malloy.dbt_import.names import folder_of, model_names, table_path
 from dagster_malloy.dbt_import.project import Note, Table, Topic
+from dagster_malloy.engine.querying.connections import Connections
 from dagster_malloy_warehouses import Adapter
 from malloy_core.compile.types import Column
 from malloy_core.errors import DatabaseError, MissingTableError
 
 BUILT = ("model", "seed", "snapshot")
+_THREADS = 4
 
 
 def own_database(manifest: Manifest, adapter: Adapter) -> str:
@@ -29,16 +32,17 @@ def short_path(adapter: Adapter, parts: list[str], database: str) -> str:
 
 
 def find_tables(
-    manifest: Manifest, adapter: Adapter, database: str
+    manifest: Manifest, connections: Connections, connection: str, database: str
 ) -> tuple[dict[str, Table], list[Note]]:
     """Return the tables by `unique_id`, none of them kept yet, and which of them are missing."""
+    adapter = connections.adapter(connection)
     sources = [node for _, node in sorted(manifest.sources.items()) if node.config.enabled]
     nodes = manifest.of_type(*BUILT) + sources
     names = model_names(manifest, nodes)
     paths = {node.unique_id: _path(adapter, node, database) for node in nodes}
     # A source of DuckDB's may be a file or a URL, which is not opened here.
     stored = [path for path in dict.fromkeys(paths.values()) if adapter.name_parts(path)]
-    columns, faults = _describe(adapter, stored)
+    columns, faults = _describe(connections, connection, stored)
     tables, notes = {}, []
     for node in nodes:
         name, path = names[node.unique_id], paths[node.unique_id]
@@ -58,16 +62,22 @@ def _path(adapter: Adapter, node: Node, database: str) -> str:
 
 
 def _describe(
-    adapter: Adapter, paths: list[str]
+    connections: Connections, connection: str, paths: list[str]
 ) -> tuple[dict[str, tuple[Column, ...]], dict[str, str]]:
-    _ = adapter.connection  # A failure to connect is no table's.
-    columns, faults = dict(adapter.describe_together(paths)), {}
-    for path in (path for path in paths if path not in columns):
+    """Return the columns of some tables, and why the others have none."""
+    columns, faults = {}, {}
+
+    def describe(path: str) -> None:
+        _ = connections.adapter(connection).connection  # A failure to connect is no table's.
         try:
-            columns[path] = adapter.describe_table(path)
+            columns[path] = connections.describe_table(connection, path)
         except MissingTableError:
             faults[path] = "Its table does not exist."
         except DatabaseError as error:
             cause = str(error).partition("\n")[0].replace("`", "'")
             faults[path] = f"Its table cannot be read: `{cause}`"
+
+    is_remote = connections.adapter(connection).kind != "duckdb" and connections.allows_threads()
+    with ThreadPoolExecutor(_THREADS) as threads:
+        list((threads.map if is_remote else map)(describe, paths))
     return columns, faults

@@ -137,7 +137,11 @@ class SqlProgram(Program):
                 # Only the database can tell where the name means a table, so a CTE gives it that.
                 dialect = self.workspace.dialect(node.runs_on or "")
                 is_plain = other.name.isascii() and other.name.isidentifier()
-                name = other.name if is_plain else quote(other.name, dialect)
+                name = quote(other.name, dialect)
+                if as_quoted := re.search(re.escape(name), text[item.body[0] :], re.IGNORECASE):
+                    name = as_quoted[0]  # It may be a keyword.
+                elif is_plain:
+                    name = other.name
                 stated.append(f"{name} AS (SELECT * FROM {self._relation(other)} AS kept)")
         sql = edited(text, edits, item.body)
         return f"WITH {', '.join(stated)}\nSELECT * FROM (\n{sql}\n) AS _model" if stated else sql

@@ -5,6 +5,7 @@ from datetime import timedelta
 import pytest
 
 from dagster_malloy_warehouses.build.mark import read_mark
+from malloy_core.compile.compiler import Compiler
 from tests_integration.rollups.conftest import BY_REGION, ROLLUP, SOURCES
 
 READ = f"read m/{ROLLUP}"
@@ -54,6 +55,16 @@ def test_on_a_raw_table_it_holds_for_its_own_run_or_for_an_age(shop):
     assert shop.ask(max_age=timedelta(0))[0] == NEW
     other = passed_over([("n", 20), ("s", 7)], "was built from other code, givens or tables")
     assert shop.ask(max_age=A_DAY, givens={"LEAST": 1}) == other
+
+
+@on_duckdb
+def test_a_raw_view_is_not_trusted_across_a_table_that_only_the_reader_waits_for(shop):
+    shop.sql("CREATE VIEW SCHEMA.lately AS SELECT * FROM SCHEMA.sales WHERE id > 0")
+    queries = f'query: q is {BY_REGION}\n#(dagster) deps=["m/clean"]\nquery: after is {BY_REGION}'
+    shop.write(queries, sources=SOURCES.replace("is clean", "is db.table('SCHEMA.lately')"))
+    log = shop.build().log
+    assert f"m/q: Rollup: {READ}" in log
+    assert f"m/after: Rollup: none was read: m/{ROLLUP} does not wait for m/clean" in log
 
 
 @on_duckdb
@@ -139,3 +150,22 @@ def test_a_false_join_is_refused_though_a_rollup_would_cover_the_query(shop):
     shop.write(query, sources=SOURCES.replace("order_day is placed.day", join))
     built = shop.attempt()
     assert (built.tables, built.error.count("matches several rows")) == (["clean"], 2)
+
+
+@on_duckdb
+def test_a_join_is_verified_for_the_rollup_and_not_again_for_its_readers(shop, monkeypatch):
+    verified, claims = [], Compiler.claims
+
+    def noting(self, node, *arguments):
+        verified.append(node.name)
+        return claims(self, node, *arguments)
+
+    monkeypatch.setattr(Compiler, "claims", noting)
+    join = "order_day is u.region\njoin_one: u is clean on u.id = user_id"
+    queries = """
+        query: covered is orders -> { aggregate: n; nest: v is { group_by: order_day } }
+        query: other is orders -> { group_by: order_day, id }
+    """
+    shop.write(queries, sources=SOURCES.replace("order_day is placed.day", join))
+    shop.build()
+    assert verified == [ROLLUP, "other"]

@@ -43,7 +43,7 @@ class Offers:
         offers, reasons = [], {}
         for model in models:
             try:
-                offers.append(self._offer(model, givens))
+                offers.append(self._offer(model, node, givens))
             except UnreadableError as reason:
                 reasons[model.label] = str(reason)
             except MalloyError as error:  # Its own build reports that. A reader can do without.
@@ -64,44 +64,50 @@ class Offers:
         checks = self._resolver.graph.options.model_checks
         return planning_of(model.node, model.node.closure(), "table", checks).trusts_keys
 
-    def _offer(self, model: Model, givens: Givens) -> tuple[float, Rollup]:
+    def _offer(self, model: Model, reader: Node, givens: Givens) -> tuple[float, Rollup]:
         """Return a rollup that may be read, after its number of rows."""
         resolver, adapter = self._resolver, self._resolver.adapter_of(model)
-        connection, choice = model.node.connection or "", resolver.choice(model)
-        if foreseen := resolver.foreseen.get(model.key):
-            if not foreseen.mark:
-                raise UnreadableError("is only being validated")
-            query = self._compile(model, givens)
-            self.states.of(query)
-            before = (mark := resolver.mark_at(model, choice.target)) and mark.rolled_up
-            rows, is_verified = before.rows if before else float("inf"), self.verifies(model)
-            table = foreseen.rows
-        else:
-            # Another run may have replaced it since this one last looked.
-            if not (mark := read_mark(adapter, choice.target)):
-                raise UnreadableError("has not been built")
-            query = self._compile(model, givens)
-            now = self.states.of(query)
-            if not (built := mark.rolled_up):
-                raise UnreadableError("is not known to be sound: see the log of its last build")
-            self._require_current(adapter, built, now)
-            rows, is_verified, table = (
-                built.rows,
-                built.is_verified,
-                adapter.relation(choice.target),
+        target, foreseen = resolver.choice(model).target, resolver.foreseen.get(model.key)
+        # Another run may have replaced it since this one last looked.
+        mark = read_mark(adapter, target)
+        if not (foreseen.mark if foreseen else mark):
+            raise UnreadableError("has not been built")
+        query = self._compile(model, givens)
+        now, built = self.states.of(query), mark.rolled_up if mark else None
+        if now.unknown and (other := self._built_between(model, reader)):
+            raise UnreadableError(
+                f"does not wait for {other.label}, which may change {now.unknown}"
             )
-            self.states.require_unprotected(connection, table)
+        if foreseen:
+            table, is_verified = foreseen.rows, self.verifies(model)
+        elif built:
+            self._require_current(adapter, built, now)
+            table, is_verified = adapter.relation(target), built.is_verified
+            self.states.require_unprotected(query.connection, table)
+        else:
+            raise UnreadableError("is not known to be sound: see the log of its last build")
         assert query.aggregation is not None
         columns = self._columns(adapter, query, table)
-        return rows, Rollup(model.label, query.aggregation, table, columns, is_verified)
+        rollup = Rollup(model.label, query.aggregation, table, columns, is_verified)
+        return built.rows if built else float("inf"), rollup
+
+    def _built_between(self, rollup: Model, reader: Node) -> Model | None:
+        """Return a table that only the reader waits for, by a `deps=`. It may read that unseen."""
+        graph, waits_for = self._resolver.graph, self._resolver.inputs.waits_for
+        model = graph.by_node.get(reader.id)
+        for each in graph.computed_from([model.key] if model else ()):
+            tagged = (key for key in each.deps if key not in (*each.reads, *each.rollups))
+            for other in filter(None, map(graph.own.get, tagged)):
+                if other.target and not waits_for(rollup, other):
+                    return other
+        return None
 
     def _compile(self, model: Model, givens: Givens) -> CompiledQuery:
         """A rollup is built whole, so it has no partition and no watermark."""
-        key, stored = (model, repr(givens.values)), StoredTables(self._resolver)
+        key, whole = (model, repr(givens.values)), Givens(givens.values)
         if key not in self._compiled:
-            self._compiled[key] = self._runner.query(
-                model.node, stored, Givens(givens.values)
-            ).query
+            stored = StoredTables(self._resolver)
+            self._compiled[key] = self._runner.query(model.node, stored, whole).query
         return self._compiled[key]
 
     def _require_current(self, adapter: Adapter, built: RolledUp, now: State) -> None:

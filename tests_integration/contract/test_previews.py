@@ -3,6 +3,8 @@
 import re
 from base64 import b64decode
 
+import pytest
+
 
 def metadata(result):
     events = (event.materialization for event in result.get_asset_materialization_events())
@@ -33,6 +35,7 @@ def test_a_table_that_keeps_rows_has_its_count_and_says_which_rows_it_shows(ware
     assert (len(rows), sum("∅" in row for row in rows)) == (4, 3)
 
 
+@pytest.mark.databases("duckdb", "postgres", "bigquery")
 def test_a_long_line_chart_has_every_series_from_end_to_end_with_its_peaks(warehouse):
     warehouse.create("digits", "n", [str(n) for n in range(12)])
     model = """

@@ -56,6 +56,18 @@ def test_only_a_row_with_other_values_counts_as_changed(database, run):
     assert run(merged, *rows, names=names).counts == {"added": 1, "changed": 3, "removed": 0}
 
 
+def test_the_last_digits_of_a_float_are_no_change(database):
+    adapter, merged = database.adapter(), Incremental(merge_key=("k",))
+    double, changed = adapter.load_types["double"], []
+    for value in ("0.3", "0.30000000000000004", "0.31"):
+        k, n = map(database.quote, "kn")
+        select = query(f"SELECT 1 AS {k}, CAST('{value}' AS {double}) AS {n}")
+        changed.append(
+            publish(adapter, Build(database.target("t"), select, merged)).counts["changed"]
+        )
+    assert changed == [0, 0, 1]
+
+
 def test_a_null_key_equals_null_and_no_value(database, run):
     merged = Incremental(merge_key=("a", "b"))
     run(merged, ("", 0, 1), (None, 0, 1), ("", None, 1), (None, None, 1), names="a b n")

@@ -55,8 +55,9 @@ def overlap(
 
 def _differs(adapter: Adapter, column: Column) -> str:
     values = [f"{side}.{adapter.quote(column.name)}" for side in ("_old", "_new")]
-    exact = adapter.differs(column, *values)
     if not adapter.is_float(column):
-        return exact
+        return adapter.differs(column, *values)
+    values = [f"CAST({value} AS {column.type})" for value in values]  # The new may be a decimal.
     # The last digits of a sum depend on the order in which it was added.
-    return f"({exact} AND {adapter.differs(column, *map(adapter.significant, values))})"
+    rounded = adapter.differs(column, *map(adapter.significant, values))
+    return f"({adapter.differs(column, *values)} AND {rounded})"

@@ -25,13 +25,13 @@ To run both in Dagster as one graph, install `dagster-dbt` and dbt's adapter, an
 line of `definitions.py`. The asset keys there are those of dagster-dbt's default translator.
 
 ```python
-from dagster_dbt import DbtCliResource, dbt_assets
+from dagster_dbt import {imports}DbtCliResource, dbt_assets
 
 DBT_PROJECT = Path(__file__).parent / {project}
 DBT_MANIFEST = Path(__file__).parent / {manifest}
 {moved}
-
-@dbt_assets(manifest=DBT_MANIFEST{exclude})
+{translator}
+@dbt_assets(manifest=DBT_MANIFEST{options})
 def dbt_models(context: dg.AssetExecutionContext, dbt: DbtCliResource):
     yield from dbt.cli({command}, context=context).stream()
 
@@ -44,11 +44,16 @@ defs = dg.Definitions(
 """
 _ONE_STEP_AT_A_TIME = """
     executor=dg.in_process_executor,  # dbt fails if another step has the DuckDB file open."""
-_IN_STEPS = """
-dbt reads models that have moved, so Dagster runs dbt in several steps. With `buildable`, a test
-waits for the step that builds the last of its tables. A test of unrelated models in different
-steps is run only by `dbt test`.
-"""
+_IN_STEPS = '''
+class InSteps(DagsterDbtTranslator):
+    """dbt reads models that have moved, so Dagster runs it in several steps. A test of two tables
+    may be in a later step than its model, and so cannot hold that back."""
+
+    def get_asset_check_spec(self, asset_spec, manifest, unique_id, project):
+        spec = super().get_asset_check_spec(asset_spec, manifest, unique_id, project)
+        return spec._replace(blocking=False) if spec and spec.additional_deps else spec
+
+'''
 
 
 def left_behind(project: DbtProject) -> Iterator[Note]:
@@ -174,7 +179,10 @@ def _beside_dbt(context: Context) -> str:
         project=path(context.folder.root),
         manifest=path(context.folder.manifest_file),
         moved=f"MOVED = (\n{listed}).strip()\n" if moved else "",
-        exclude=", exclude=MOVED" if moved else "",
+        imports="DagsterDbtTranslator, " * in_steps,
+        translator=_IN_STEPS * in_steps,
+        options=", exclude=MOVED" * bool(moved) + ", dagster_dbt_translator=InSteps()" * in_steps,
         executor=_ONE_STEP_AT_A_TIME if context.project.connection == "duckdb" else "",
+        # By default, dbt runs a test as soon as it has built any of its tables.
         command=json.dumps(["build", *["--indirect-selection", "buildable"] * in_steps]),
-    ) + (_IN_STEPS if in_steps else "")
+    )

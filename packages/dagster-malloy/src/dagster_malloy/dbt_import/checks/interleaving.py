@@ -4,19 +4,25 @@ A check makes its model wait for the other tables that it reads. The engine cann
 those is built from that model by way of dbt, and each would then wait for the other.
 """
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
+from dagster_malloy.dbt_import.asset_keys import built_sources
 from dagster_malloy.dbt_import.manifest import Node
 from dagster_malloy.dbt_import.project import DbtProject, Table
 from malloy_core.project.graph import in_order
 
 
 class Interleaving:
-    """dbt's graph, with the edges that the checks placed so far have added."""
+    """dbt's graph, and the edges that the checks placed so far have added to it."""
 
     def __init__(self, project: DbtProject) -> None:
         self._tables = project.tables
         self._needs = {id: self._known(t.node.depends_on.nodes) for id, t in self._tables.items()}
+        for id, table in built_sources(project).items():
+            self._needs[id] = [table.node.unique_id]
+        self._checked: dict[str, list[str]] = defaultdict(list)
+        """By model, the other tables that its checks read."""
         kept = [id for id, table in self._tables.items() if table.kept and not table.is_ephemeral]
         above = (self._tables[id] for id in in_order(kept, self._needs.__getitem__))
         self.dbt_reads_ours = any(table.is_ours and not table.is_ephemeral for table in above)
@@ -35,19 +41,30 @@ class Interleaving:
     def place(self, test: Node) -> Table | None:
         """Return the model that a test holds back, or None if dbt builds its last table."""
         reads = self._stored(self._known(test.depends_on.nodes))
-        order = list(in_order(reads, self._needs.__getitem__))
-        earlier = {need for id in order for need in self._needs[id]}
+        earlier = {need for id in in_order(reads, self._awaited) for need in self._awaited(id)}
         last = [id for id in reads if id not in earlier and self._tables[id].is_ours]
         if not last:
             return None
-        # Dagster starts a new step wherever the graph passes from one tool to the other.
-        steps: dict[str, int] = {}
-        for id in order:
-            steps[id] = max((steps[n] + self._crosses(n, id) for n in self._needs[id]), default=0)
-        chosen = max(last, key=lambda id: (steps[id], id == test.attached_node))
-        self._needs[chosen] += (id for id in reads if id != chosen)
+        chosen = test.attached_node if test.attached_node in last else last[0]
+        self._checked[chosen] += (id for id in reads if id != chosen)
         return self._tables[chosen]
 
-    def _crosses(self, read: str, reader: str) -> bool:
-        table = self._tables[read]
-        return not table.node.source_name and table.is_ours != self._tables[reader].is_ours
+    def _awaited(self, id: str) -> list[str]:
+        return self._needs[id] + self._checked.get(id, [])
+
+    def waits(self) -> Iterator[tuple[str, Table]]:
+        """Yield models, each with a table of dbt's that it must wait for and does not read.
+
+        Dagster starts a new step after each of dbt's. A model may be in no earlier step than one
+        that its checks read.
+        """
+
+        def in_our_steps(id: str) -> list[str]:
+            table = self._tables[id]
+            return [] if table.kept and not table.is_ephemeral else self._awaited(id)
+
+        for id, reads in self._checked.items():
+            known = {*reads, *in_order([id], self._needs.__getitem__)}
+            for table in (self._tables[each] for each in in_order(reads, in_our_steps)):
+                if table.kept and not table.is_ephemeral and table.node.unique_id not in known:
+                    yield id, table

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
+from dagster_malloy.dbt_import.asset_keys import dbt_key
 from dagster_malloy.dbt_import.checks import structure
 from dagster_malloy.dbt_import.checks.files import fails_for_any_row, only_warns, with_thresholds
 from dagster_malloy.dbt_import.checks.interleaving import Interleaving
@@ -53,6 +54,8 @@ class Suite:
             elif only_warns(test):
                 self._drafts[subject.node.unique_id].tags["severity"] = "warn"
         self._as_contracts(structural)
+        for id, table in self._interleaving.waits():
+            self._drafts[id].add("deps", "/".join(dbt_key(table.node)))
         return self._output
 
     def _moving(self) -> Iterator[Node]:
@@ -77,7 +80,8 @@ class Suite:
                 yield test
 
     def _is_left_to_dbt(self, test: Node) -> bool:
-        if not self._interleaving.dbt_reads_ours or len(self._context.inputs_of(test)) < 2:
+        makes_wait = len(self._context.inputs_of(test)) > 1 and not only_warns(test)
+        if not (makes_wait and self._interleaving.dbt_reads_ours):
             return False
         if table := self._interleaving.place(test):
             self._held_back[test.unique_id] = table

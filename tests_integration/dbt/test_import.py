@@ -45,7 +45,6 @@ LATER = """
 STG_ORDERS = r"""-- #" One row for each order.
 -- #"
 -- #" Refunds are "negative".
--- #(dagster) deps=["sources/shop/shop_orders"]
 -- #(dagster) unique=[order_id] not_null=[order_id]
 -- #(dagster) accepted_values { status=[placed, "in transit", lost] }
 -- #(dagster) between { amount=[-100, 1000] } references { customer_id="stg_customers.customer_id" }
@@ -200,7 +199,7 @@ def test_an_imported_project_builds_and_continues_the_tables_of_dbt(
     assert "by_status.sql: it has been edited" in import_dbt("--no-review")
     assert edited.read_text() == text
 
-    from_nothing = "build", "--database", copies.place("fresh"), "--exclude", "semantic/kept"
+    from_nothing = "build", "--database", copies.place("fresh")
     printed = run(*from_nothing)
     assert set(re.findall(r"(?m)^Warning (\w+) on", printed)) == {
         *("few_big_orders_warning", "unique_stg_customers_plan", "freshness")

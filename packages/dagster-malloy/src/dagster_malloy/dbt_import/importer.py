@@ -18,7 +18,7 @@ from dagster_malloy.dbt_import.report import REPORT, left_behind, report
 from dagster_malloy.dbt_import.secrets import without_secrets
 from dagster_malloy.dbt_import.seeds import add_seed
 from dagster_malloy.dbt_import.semantics import malloy_sources
-from dagster_malloy.dbt_import.sources import add_guards, moving_sources, translate_sources
+from dagster_malloy.dbt_import.sources import moving_sources, translate_sources
 from dagster_malloy.dbt_import.tables import BUILT, find_tables, own_database
 from dagster_malloy.dbt_import.tags import header
 from dagster_malloy.dbt_import.unit_tests import translate_unit_tests
@@ -72,7 +72,6 @@ def import_project(
         sources = {t.node.unique_id: Draft(t.name) for t in moving_sources(context, notes)}
         checks = Suite(context, drafts | sources, moving.defaults).translate()
     project = context.project
-    add_guards(context, sources, drafts)
     for id, draft in drafts.items():
         models.add_descriptions(context, project.tables[id], draft)
         draft.finish(context)

@@ -22,9 +22,14 @@ dependencies = [{requirement}, "dagster-webserver"]
 {settings}
 # As in `dbt build`, a failed check stops what is downstream.
 blocking_checks = true
-
+{sources}
 [tool.dagster]
 module_name = "definitions"
+"""
+
+_NO_SOURCES = """\
+# The assets are the tables, as in dbt. A Malloy source's checks belong to the table that it reads.
+include_sources = false
 """
 
 _DEFINITIONS = '''\
@@ -66,6 +71,7 @@ def pyproject(project: DbtProject, destination: Destination, schema: str | None)
     settings = {"models": "models", **destination.keys, "target_schema": schema}
     return _PYPROJECT.format(
         name=_text(name),
+        sources=_NO_SOURCES * any(table.is_ours for table in project.tables.values()),
         requirement=_text(f"dagster-malloy{extra}"),
         settings="\n".join(f"{key} = {_text(value)}" for key, value in settings.items() if value),
     )

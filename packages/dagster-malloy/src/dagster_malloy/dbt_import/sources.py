@@ -9,7 +9,7 @@ from dagster_malloy.dbt_import.manifest import Period
 from dagster_malloy.dbt_import.names import column_named
 from dagster_malloy.dbt_import.project import Note, Output, Table, Topic
 from dagster_malloy.dbt_import.tags import Tags, header
-from dagster_malloy.engine.graph.keys import asset_key, plain_name
+from dagster_malloy.engine.graph.keys import plain_name
 from malloy_core.vocabulary import identifier
 
 _MINUTES = {"minute": 1, "hour": 60, "day": 1440}
@@ -50,23 +50,11 @@ def translate_sources(context: Context, drafts: Mapping[str, Draft]) -> Output:
     for id, draft in drafts.items():
         table = context.project.tables[id]
         if table.node.resource_type == "source":
-            texts[f"{_stem(table)}.malloy"] += _definitions(context, table, draft)
+            file = f"{table.folder}/{plain_name(table.node.source_name or '')}.malloy"
+            texts[file] += _definitions(context, table, draft)
             output.notes.extend(draft.notes)
     output.files.update({file: "\n".join(own) for file, own in texts.items() if own})
     return output
-
-
-def add_guards(context: Context, sources: Mapping[str, Draft], models: Mapping[str, Draft]) -> None:
-    """Have the checks of a source hold back its readers. SQL names only the source's table."""
-    for id, draft in models.items():
-        for table in context.inputs_of(context.project.tables[id].node):
-            source = sources.get(table.node.unique_id)
-            if source and source.tags and "severity" not in source.tags:
-                draft.add("deps", "/".join(asset_key([*_stem(table).split("/"), table.name])))
-
-
-def _stem(table: Table) -> str:
-    return f"{table.folder}/{plain_name(table.node.source_name or '')}"
 
 
 def _definitions(context: Context, table: Table, draft: Draft) -> Iterator[str]:

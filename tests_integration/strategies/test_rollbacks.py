@@ -5,6 +5,7 @@ from itertools import count
 
 import pytest
 
+from dagster_malloy_warehouses.build.mark import read_mark
 from dagster_malloy_warehouses.build.pipeline import stage
 from dagster_malloy_warehouses.build.repairs import as_text, parse_since
 from dagster_malloy_warehouses.build.strategies import Incremental, OutdatedBuild, Snapshot
@@ -54,6 +55,7 @@ def test_a_repair_that_dies_before_any_write_leaves_the_old_rows_or_the_new(data
         assert len(writes) > survived
     assert survived > 0
     assert stored(database) == right
+    assert read_mark(database.adapter(), repair.target).repairs  # Its readers will hear of it.
     names = [name for name in database.relations() if "__removed_" in name]
     copies = [{row[:3] for row in stored(database, name)} for name in names]
     assert (set(WRONG) in copies) == strategy.keeps_history

@@ -3,9 +3,12 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from datetime import timedelta
+
+from msgspec import structs
 
 from dagster_malloy_warehouses.adapter import Adapter
-from dagster_malloy_warehouses.build.mark import Mark
+from dagster_malloy_warehouses.build.mark import Mark, marked
 from dagster_malloy_warehouses.build.strategies.base import Basis, Change, NewRows
 from dagster_malloy_warehouses.relations import TableSpec
 from dagster_malloy_warehouses.syntax import RESULT, Syntax, subquery
@@ -123,6 +126,12 @@ def changing(adapter: Adapter, change: Change, mark: Mark, ran: list[str]) -> It
     is_news = stored is None or stored.strategy != mark.strategy or mark.mixed > stored.mixed
     if is_news and not adapter.transactional_ddl:
         ran += adapter.annotate(replace(spec, comment=spec.pending_comment))
+    elif stored and mark.repairs != stored.repairs and not adapter.transactional_ddl:
+        # Nor hide a repair from readers. One that runs before the rows arrive will go back twice.
+        early = structs.replace(mark.repairs[-1], began=change.basis.began - timedelta.resolution)
+        warned = structs.replace(stored, repairs=(*mark.repairs[:-1], early))
+        comment = marked(change.description, warned, adapter.max_comment_characters)
+        ran += adapter.annotate(replace(spec, comment=comment))
     yield spec
     with adapter.finishing("update the comments"):
         ran += adapter.annotate(spec)

@@ -26,7 +26,7 @@ from dagster_malloy_warehouses.build.strategies.base import (
     needs_rebuild,
 )
 from dagster_malloy_warehouses.build.strategies.inputs import Inputs
-from dagster_malloy_warehouses.build.strategies.merging import merge
+from dagster_malloy_warehouses.build.strategies.merging import Merge, merge
 from dagster_malloy_warehouses.build.strategies.rewinds import Rewind, needed_start, rewind_of
 from dagster_malloy_warehouses.build.strategies.table import Table
 from dagster_malloy_warehouses.build.strategies.watermark import Lookback, Watermark
@@ -368,7 +368,13 @@ class Incremental(Strategy):
         if change.is_superseded or not refreshes:
             change.require_basis()
         if not self.whole:
-            return merge(adapter, self, change)
+            basis, moving = change.basis, (self.watermark or "") * self.moves
+            inside, protects = (
+                self.latest_rows(adapter, basis.columns),
+                self.decide(basis).protects_rows,
+            )
+            plan = Merge(inside, moving, self.top, bool(self.rewind), protects, self.eras(basis))
+            return merge(adapter, plan, change)
         counts = {"written": change.new.count or 0, "replaced": 0}
         if change.existing and change.existing.kind == "table":
             target = change.basis.target

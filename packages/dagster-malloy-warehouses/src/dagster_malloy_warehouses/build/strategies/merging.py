@@ -1,35 +1,45 @@
 """Writes the latest rows of an incremental table, and records in its mark what that has changed."""
 
-from __future__ import annotations
-
 import math
 from datetime import date
 from decimal import Decimal
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from dagster_malloy_warehouses.adapter import Adapter
 from dagster_malloy_warehouses.build import repairs
+from dagster_malloy_warehouses.build.eras import Eras
 from dagster_malloy_warehouses.build.lags import Lag, Lags
 from dagster_malloy_warehouses.build.mark import Mark
 from dagster_malloy_warehouses.build.strategies import columns, watermark
 from dagster_malloy_warehouses.build.strategies.base import Change, Written
 from dagster_malloy_warehouses.build.strategies.overlap import Overlap, overlap
 
-if TYPE_CHECKING:
-    from dagster_malloy_warehouses.build.strategies.incremental import Incremental
+
+class Merge(NamedTuple):
+    """What the strategy has worked out."""
+
+    latest: str
+    """The condition for the stored rows from the start on."""
+    moving: str
+    """The watermark, if a key can follow a row from one of its values to another."""
+    top: watermark.Watermark | None
+    is_repair: bool
+    is_complete: bool
+    """The table has been shown to hold nothing that its source has dropped."""
+    eras: Eras
+    """Those that it has if a repair cannot replace every row."""
 
 
-def merge(adapter: Adapter, strategy: Incremental, change: Change) -> Written:
+def merge(adapter: Adapter, plan: Merge, change: Change) -> Written:
     """Replace the stored rows from the start on or, with a key, those that the new rows match."""
     new, basis, mark = change.new, change.basis, change.partial_mark
-    inside, count = strategy.latest_rows(adapter, basis.columns), new.count or 0
+    inside, count = plan.latest, new.count or 0
     found, key = Overlap(), new.key
     if key and (count or new.gone):
         key = adapter.pruned_key(new.spec, key, new.relation, new.gone, inside)
-        column = adapter.column_in(basis.columns, strategy.watermark or "")
-        found = overlap(adapter, basis, new, key, column if strategy.moves else None)
+        found = overlap(adapter, basis, new, key, adapter.column_in(basis.columns, plan.moving))
     if key:
         counts = {"added": found.added, "changed": found.changed, "removed": found.removed}
         growth = found.added - found.removed
@@ -37,10 +47,10 @@ def merge(adapter: Adapter, strategy: Incremental, change: Change) -> Written:
         replaced = adapter.count(adapter.rows_where(basis.target, inside))
         counts, growth = {"written": count, "replaced": replaced}, count - replaced
 
-    mark = _with_moves(strategy, change, mark, found)
-    if strategy.rewind and key:
-        mark = _with_leftovers(adapter, strategy, change, mark)
-    if strategy.decide(basis).protects_rows:  # It has been shown to hold nothing that is purged.
+    mark = _with_moves(plan, change, mark, found)
+    if plan.is_repair and key:
+        mark = _with_leftovers(adapter, plan, change, mark)
+    if plan.is_complete:
         mark = replace(mark, rebuilt=basis.began)
     before = basis.mark.rows if basis.mark else None
     ran: list[str] = []
@@ -53,9 +63,9 @@ def merge(adapter: Adapter, strategy: Incremental, change: Change) -> Written:
     return Written(ran, counted, whole=False, counts=counts)
 
 
-def _with_moves(strategy: Incremental, change: Change, mark: Mark, found: Overlap) -> Mark:
+def _with_moves(plan: Merge, change: Change, mark: Mark, found: Overlap) -> Mark:
     """Record the oldest row that the run changes, for readers that go by periods."""
-    stored, top = change.now.mark, strategy.top
+    stored, top = change.now.mark, plan.top
     moved = stored.lags.moved if stored and stored.lags else Lag()
     lowest = [
         value
@@ -63,7 +73,7 @@ def _with_moves(strategy: Incremental, change: Change, mark: Mark, found: Overla
         if isinstance(value, date)
         or (isinstance(value, int | float | Decimal) and math.isfinite(value))
     ]
-    if strategy.rewind:  # Its readers go back once, and not in every run from now on.
+    if plan.is_repair:  # Its readers go back once, and not in every run from now on.
         last = mark.repairs[-1]
         start = repairs.earliest([last.start, *map(repairs.as_text, lowest)])
         mark = replace(mark, repairs=(*mark.repairs[:-1], replace(last, start=start)))
@@ -78,17 +88,16 @@ def _with_moves(strategy: Incremental, change: Change, mark: Mark, found: Overla
     return replace(mark, lags=None if lags == Lags() else lags)
 
 
-def _with_leftovers(adapter: Adapter, strategy: Incremental, change: Change, mark: Mark) -> Mark:
+def _with_leftovers(adapter: Adapter, plan: Merge, change: Change, mark: Mark) -> Mark:
     """A repair cannot mend a row that the source has dropped, so the table may stay mixed."""
     new, basis = change.new, change.basis
     assert new.key is not None
     has_new = adapter.has_key_in(new.key, adapter.keys_of(new.key, new.relation, new.gone))
-    left = f"{strategy.latest_rows(adapter, basis.columns)} AND NOT {has_new}"
+    left = f"{plan.latest} AND NOT {has_new}"
     if not (count := adapter.count(adapter.rows_where(basis.target, left))):
         return mark
     adapter.notes.append(
         f"The repair left {count:,} of the stored rows as they were, since the query no longer "
         "gives their keys. If they are wrong, delete them and repair again."
     )
-    eras = strategy.eras(basis)
-    return replace(mark, eras=eras, mixed=bool(eras))
+    return replace(mark, eras=plan.eras, mixed=bool(plan.eras))

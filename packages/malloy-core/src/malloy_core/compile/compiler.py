@@ -20,7 +20,7 @@ from malloy_core.compile.files.file_scans import Databases
 from malloy_core.compile.givens import Givens
 from malloy_core.compile.linker import Program, first_step, steps_below
 from malloy_core.compile.placeholders import Placeholder, tokens_in
-from malloy_core.compile.sql_models import compile_sql
+from malloy_core.compile.sql_models import compile_sql, described
 from malloy_core.compile.sql_statements import SqlProgram
 from malloy_core.compile.translator import (
     Describe,
@@ -274,16 +274,16 @@ class Compiler:
             nodes=self._nodes,
             compile_malloy=partial(self.compile, stored=stored, givens=givens, ad_hoc=True),
         )
-        method, *tagged = method.split("\n")
+        (method, *tagged), describe = method.split("\n"), self._catalog.describe_query
         if method == "claims":  # Only the Malloy that it computes can rely on a key.
             below = (each for each in program.computed(node) if not each.definition.sql)
             claims = (claim for each in below for claim in self.claims(each, stored, givens))
             return CompiledQuery("", node.runs_on or "", (), claims=tuple(claims))
         if method == "uses":
-            return statement_uses(program, node, self._catalog.describe_query)
+            return statement_uses(program, described(program, node, describe), describe)
         is_model = node.definition.kind == "query" and not node.definition.options.check
         traces = is_model and self._traces_sql
-        return compile_sql(program, node, self._catalog.describe_query, traces, tagged or None)
+        return compile_sql(program, node, describe, traces, tagged or None)
 
     def _traces(self, node: Node) -> bool:
         """An incremental table must know which columns its watermark comes from."""

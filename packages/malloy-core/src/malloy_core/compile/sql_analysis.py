@@ -1,26 +1,22 @@
-"""Where a SQL model's columns come from, and which of its steps combine rows. Imports sqlglot.
+"""Which of a SQL model's steps combine rows, and which columns are periods. Imports sqlglot.
 
 The whole statement is analysed as one SQL block is, so the models that it inlines count too.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 
 import msgspec
 from msgspec.structs import replace
 from sqlglot import exp
 
 from malloy_core.compile import sql_bounds
-from malloy_core.compile.analysis import unfiltered_sql, with_labels, with_sql_steps
+from malloy_core.compile.analysis import unfiltered_sql, with_sql_steps
 from malloy_core.compile.givens import WATERMARK
 from malloy_core.compile.placeholders import Placeholder, substitute
-from malloy_core.compile.sql_models import DescribeQuery
 from malloy_core.compile.sql_statements import GIVEN, SqlProgram, quote
 from malloy_core.compile.types import CompiledQuery, Field, Grain, Grouping, Origin
 from malloy_core.dialects import sqlglot_dialect
-from malloy_core.errors import DatabaseError
-from malloy_core.project.sql_blocks import parse, trace_columns
-from malloy_core.project.table_names import parse_table_name
+from malloy_core.project.sql_blocks import parse
 
 _DAYS = ("day", "month", "quarter", "year")
 """Which day a week starts on differs between databases, and from Malloy."""
@@ -28,20 +24,10 @@ _UNITS = {"date": _DAYS} | dict.fromkeys(("timestamp", "timestamptz"), ("minute"
 
 
 def analyzed(
-    program: SqlProgram,
-    query: CompiledQuery,
-    describe: DescribeQuery,
-    tagged: Sequence[str] | None,
-    in_parts: bool,
+    program: SqlProgram, query: CompiledQuery, tagged: Sequence[str] | None
 ) -> CompiledQuery:
-    """Add what only a parser can tell. With `tagged`, the SQL is that of `Compiler.changes`.
-
-    Only a table that is built `in_parts`, by watermark or partition, needs more than its origins.
-    """
-    dialect = program.workspace.dialect(query.connection)
-    fields = tuple(_traced(program, query, describe, dialect))
-    if not in_parts and tagged is None:
-        return replace(query, fields=fields)
+    """Add the steps and grains. With `tagged`, the SQL is that of `Compiler.changes`."""
+    dialect, fields = program.workspace.dialect(query.connection), query.fields
     sql = _readable(program, query.sql, dialect)
     own = tuple(replace(f, origins=(Origin(sql, f.name, definition="sql"),)) for f in fields)
     givens = [WATERMARK] * (WATERMARK in query.givens)
@@ -82,32 +68,6 @@ def _readable(program: SqlProgram, sql: str, dialect: str) -> str:
     return _without_givens(
         substitute(program.as_typed(sql, keep_stored=True), program.placeholders, name)
     )
-
-
-def _traced(
-    program: SqlProgram, query: CompiledQuery, describe: DescribeQuery, dialect: str
-) -> Iterator[Field]:
-    """Return the fields with their origins. The tables' own columns tell whose each name is."""
-    sql, tables = with_labels(program, query.sql)
-    sql = _without_givens(sql)
-    schema: dict[str, list[str]] = {}
-    with suppress(DatabaseError):  # Lineage is then as far as the text alone shows it.
-        schema = {
-            label: [column.name for column in describe(query.connection, f"SELECT * FROM {rows}")]
-            for label, (_, rows) in tables.items()
-        }
-    found = trace_columns(sql, [field.name for field in query.fields], dialect, schema)
-    spelled = {(label, each.lower()): each for label, names in schema.items() for each in names}
-
-    def origins(field: Field) -> Iterator[Origin]:
-        for table, column in sorted(found.get(field.name, ())):
-            if (label := table.lower()) not in tables:  # An inlined Malloy model names it.
-                is_file = parse_table_name(table, dialect).file
-                yield from () if is_file else [Origin(table, column, query.connection)]
-            elif own := spelled.get((label, column.lower())) if schema else column:
-                yield replace(tables[label][0], column=own)
-
-    return (replace(field, origins=tuple(origins(field))) for field in query.fields)
 
 
 def _truncated(sql: str, dialect: str) -> Iterator[tuple[str, str]]:

@@ -1,12 +1,12 @@
 """Compiles a SQL model to what a Malloy query compiles to, with neither V8 nor sqlglot.
 
-The manifest has what its text tells, and the database gives its columns. Only column lineage and
-incremental tables need more, from `sql_analysis`.
+The manifest has what its text tells, and the database gives its columns. Only column lineage,
+watermarks and partitions need a parser, and what that finds is cached.
 """
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from difflib import get_close_matches
 from typing import Literal
 
@@ -15,13 +15,13 @@ from msgspec.structs import replace
 from malloy_core import cache
 from malloy_core.compile.analysis import reads_of
 from malloy_core.compile.column_fields import field_of
-from malloy_core.compile.sql_statements import SqlProgram, quote
-from malloy_core.compile.types import Column, CompiledQuery, Field
+from malloy_core.compile.sql_statements import DescribeQuery, SqlProgram, quote
+from malloy_core.compile.types import Column, CompiledQuery, Field, Origin
+from malloy_core.compile.use_tracing import statement_uses
+from malloy_core.compile.uses import Use
 from malloy_core.errors import DatabaseError, ModelError, Problem, suggestion
 from malloy_core.project.graph import Node
 from malloy_core.project.manifest import SqlFacts
-
-DescribeQuery = Callable[[str, str], tuple[Column, ...]]
 
 _EXCERPT = re.compile(r"\s*^LINE \d+: (.*)(\n *\^+)?", re.MULTILINE)
 _POSITION = re.compile(r"\bline \d+:\d+: | at \[\d+:\d+\]| error line \d+ at position \d+")
@@ -43,23 +43,32 @@ def compile_sql(
     tags = node.definition.options
     in_parts = bool(tags.watermark or tags.partition_by)
     if traces or in_parts or tagged is not None:
+        uses = statement_uses(program, query, describe).uses.fields
+        fields = (replace(f, origins=_origins(uses.get(f.name, ()))) for f in query.fields)
+        query = replace(query, fields=tuple(fields))
+    if in_parts or tagged is not None:
         names = [(field.name, field.type) for field in query.fields]
-        key = f"sql model {cache.digest(query.sql, names, dialect, tagged, in_parts)}"
+        key = f"sql model {cache.digest(query.sql, names, dialect, tagged)}"
         if (found := cache.recall(key, CompiledQuery)) is None:
             from malloy_core.compile.sql_analysis import analyzed
 
-            found = analyzed(program, query, describe, tagged, in_parts)
+            found = analyzed(program, query, tagged)
             cache.remember(key, found)
-        fields = zip(query.fields, found.fields, strict=True)
+        pairs = zip(query.fields, found.fields, strict=True)
         query = replace(
             query,
             sql=found.sql,
-            fields=tuple(replace(own, origins=f.origins, grain=f.grain) for own, f in fields),
+            fields=tuple(replace(own, grain=other.grain) for own, other in pairs),
             groupings=found.groupings,
             totals=found.totals,
             watermark=found.watermark,
         )
     return replace(query, sql=program.bind(program.with_givens(query.sql, dialect)), reads=reads)
+
+
+def _origins(uses: Sequence[Use]) -> tuple[Origin, ...]:
+    found = (Origin(u.table, u.column, u.connection, u.definition) for u in uses if u.column)
+    return tuple(dict.fromkeys(found))
 
 
 def described(program: SqlProgram, node: Node, describe: DescribeQuery) -> CompiledQuery:

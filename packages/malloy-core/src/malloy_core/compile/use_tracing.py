@@ -10,9 +10,8 @@ from malloy_core.cache import digest, recall, remember
 from malloy_core.compile.analysis import place_of, with_labels
 from malloy_core.compile.linker import Program
 from malloy_core.compile.placeholders import tokens_in
-from malloy_core.compile.sql_models import DescribeQuery, described
-from malloy_core.compile.sql_statements import SqlProgram
-from malloy_core.compile.types import FileInput, Origin
+from malloy_core.compile.sql_statements import DescribeQuery, SqlProgram
+from malloy_core.compile.types import CompiledQuery, FileInput, Origin
 from malloy_core.compile.uses import How, Traced, Use, Uses
 from malloy_core.errors import DatabaseError
 from malloy_core.project.graph import Node
@@ -51,9 +50,8 @@ def malloy_uses(
     return _uses(fields, rows, named | own, reply["columns"])
 
 
-def statement_uses(program: SqlProgram, node: Node, describe: DescribeQuery) -> Traced:
-    """Return the uses of a SQL model."""
-    query = described(program, node, describe)
+def statement_uses(program: SqlProgram, query: CompiledQuery, describe: DescribeQuery) -> Traced:
+    """Return the uses of a SQL model, given its query with placeholders."""
     names = [field.name for field in query.fields]
     key = f"uses {digest(query.sql, names, program.workspace.dialect(query.connection))}"
     if (uses := recall(key, Uses)) is None:
@@ -107,6 +105,7 @@ def _traced(
     def lookup(name: str) -> tuple[Use, Sequence[str]] | None:
         # A Malloy model that a SQL model inlines has no placeholders left.
         table, rows = labelled.get(name, (Use("rows", name, connection), name))
+        rows += " AS kept" * rows.endswith(")")  # Postgres 15 wants a name for a subquery.
         try:
             return table, [column.name for column in describe(connection, f"SELECT * FROM {rows}")]
         except DatabaseError:  # Such as a name that only the database can tell from a table's.

@@ -4,7 +4,7 @@ sqlglot is slow to load, so import this module inside the functions that need it
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import accumulate, pairwise
@@ -145,28 +145,20 @@ def without_comments(sql: str, dialect: str) -> list[str]:
 
 
 def trace_columns(
-    sql: str, columns: Sequence[str], dialect: str, known: Mapping[str, Sequence[str]] | None = None
+    sql: str, columns: Sequence[str], dialect: str
 ) -> dict[str, set[tuple[str, str]]]:
-    """Return the tables and columns behind each column, as far as the SQL shows them.
-
-    `known` has the columns of all its tables, if the caller knows them.
-    """
+    """Return the tables and columns behind each column, as far as the SQL alone shows them."""
     dialect = sqlglot_dialect(dialect)
     found: dict[str, set[tuple[str, str]]] = {}
     if (tree := parse(sql, dialect)) is None:
         return found
     wanted = [exp.column(name, quoted=True) for name in columns]
-    schema: dict[str, object] = {
-        table: {exp.to_identifier(name, quoted=True).sql(dialect): "unknown" for name in names}
-        for table, names in (known or {}).items()
-    }
     try:
-        tree = tree.copy() if schema else _without_stars(tree, wanted)
+        tree = _without_stars(tree, wanted)
         # A star may have been given names that its table lacks.
         qualify(
             tree,
             dialect=dialect,
-            schema=schema,
             validate_qualify_columns=False,
             allow_partial_qualification=True,
             identify=False,

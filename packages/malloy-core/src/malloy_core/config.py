@@ -7,8 +7,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from malloy_core.errors import ConfigError
 from malloy_core.project.files import read_text
 
@@ -87,17 +85,6 @@ def load_config(
     if found is None and path is not None:
         raise ConfigError(f"The config {path} does not exist. Correct its path, or give none.")
     return replace(_read(found) if found else Config(), variables=variables or {})
-
-
-def read_toml(file: Path) -> dict[str, Any]:
-    """Return the contents of a project's TOML file, or nothing if there is no such file."""
-    try:
-        settings: dict[str, Any] = (
-            msgspec.toml.decode(file.read_text("utf-8-sig")) if file.is_file() else {}
-        )
-    except (OSError, ValueError, msgspec.DecodeError) as error:
-        raise ConfigError(f"{file} names the project, and cannot be read: {error}") from None
-    return settings
 
 
 def _read(path: Path) -> Config:

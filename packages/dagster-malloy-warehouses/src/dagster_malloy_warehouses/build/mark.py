@@ -21,8 +21,8 @@ from dagster_malloy_warehouses.build.recipe import Recipe
 from dagster_malloy_warehouses.build.repairs import Repair
 from dagster_malloy_warehouses.relations import Existing, Target
 from malloy_core.cache import digest
-from malloy_core.config import read_toml
 from malloy_core.errors import DatabaseError, Remedy
+from malloy_core.project.files import read_toml
 
 VERSION = 3
 _ENDING = re.compile(r"\[dagster-malloy:(\d+)\]\Z")

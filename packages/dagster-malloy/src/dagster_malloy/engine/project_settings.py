@@ -13,8 +13,8 @@ import msgspec
 from dagster_malloy.engine.options import PATH_OPTIONS, GraphOptions
 from dagster_malloy_warehouses import DuckDBSettings
 from dagster_malloy_warehouses.registry import settings_from_url, url_kinds
-from malloy_core.config import read_toml
 from malloy_core.errors import ConfigError, suggestion
+from malloy_core.project.files import read_toml
 
 _PATHS = ("models", *PATH_OPTIONS)
 _TYPES: Mapping[str, Any] = {

@@ -6,7 +6,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
+
+import msgspec
 
 from malloy_core.errors import ConfigError, ModelError, Problem
 from malloy_core.project.sql_headers import is_sql, is_tagged
@@ -33,6 +36,17 @@ def read_text(path: Path, name: str) -> str:
         ) from None
     except OSError as error:
         raise ModelError([Problem(f"Cannot read this file: {error.strerror}.", name)]) from None
+
+
+def read_toml(file: Path) -> dict[str, Any]:
+    """Return the contents of a project's TOML file, or nothing if there is no such file."""
+    try:
+        settings: dict[str, Any] = (
+            msgspec.toml.decode(file.read_text("utf-8-sig")) if file.is_file() else {}
+        )
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        raise ConfigError(f"{file} names the project, and cannot be read: {error}") from None
+    return settings
 
 
 def _is_skipped(name: str) -> bool:

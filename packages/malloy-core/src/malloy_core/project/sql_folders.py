@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from malloy_core.cache import digest
-from malloy_core.config import read_toml
 from malloy_core.errors import ModelError, Problem
 from malloy_core.project.expansion import HOLDS_SQL, macro_names
-from malloy_core.project.files import Scope, read_text
+from malloy_core.project.files import Scope, read_text, read_toml
 from malloy_core.project.manifest import ModelFile
 from malloy_core.project.sql_headers import header_of, is_sql, model_name
 

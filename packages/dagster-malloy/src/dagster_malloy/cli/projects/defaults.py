@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dagster_malloy.cli.flags import UsageError
 from dagster_malloy.engine.project_settings import dotenv_folders, find_settings, reading_dotenv
-from malloy_core.config import read_toml
+from malloy_core.project.files import read_toml
 
 
 @contextmanager

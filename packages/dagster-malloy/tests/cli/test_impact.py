@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -84,6 +85,25 @@ def test_it_takes_a_measure_or_a_models_column(shop, impact):
         ("totals", "placed", "value"),
         ("totals", None, "grouping"),
     }
+
+
+def test_it_lists_all_that_validate_finds_broken_without_a_column(shop, on_shop, impact):
+    shop.write({"n.malloy": """
+        query: nested is duckdb.table('orders') -> { group_by: id; nest: d is { group_by: placed } }
+        query: unnested is nested -> { group_by: d.placed }
+        query: renamed is duckdb.table('orders') extend { rename: x is user_id } -> { select: id }
+    """})  # fmt: skip
+    assert ("n/unnested", "placed", "value") in impact("orders.placed")
+    for column in "user_id", "amount", "placed":
+        listed = {asset for asset, *_ in impact(f"orders.{column}")}
+        shop.sql(f"ALTER TABLE orders RENAME {column} TO gone")
+        faults = re.findall(r"(?m)^(\w+)\.malloy:(\d+)", on_shop("validate")[2])
+        shop.sql(f"ALTER TABLE orders RENAME gone TO {column}")
+        assert faults
+        for file, line in faults:
+            lines = (shop.models / f"{file}.malloy").read_text().splitlines()[: int(line)]
+            name = re.findall(r"(?:source|query): (\w+)", "\n".join(lines))[-1]
+            assert f"{file}/{name}" in listed
 
 
 def test_it_sees_assertions_macros_and_rollups(shop, impact):

@@ -86,6 +86,8 @@ def test_a_mistake_is_shown_in_the_callers_text(project):
         "orders -> { select: id": "<query>:1:23: ",
         "orders -> nope": "<query>:1:11: 'nope'",
         f"{TOTAL}\nrun: {TOTAL}": "<query>:2:1: This is a second query",
+        f"{TOTAL}; {TOTAL}": "Ask one at a time",
+        "source: s is orders\ns -> { select: * }": "start the query with run:",
         "source: s is orders": "There is no query in this text",
         " // nothing": "There is no query in this text",
         f'import "../other.malloy"\nrun: {TOTAL}': "<query>:1: Cannot import",

@@ -127,7 +127,7 @@ class UseTracer {
         if (!field) return outer.field(name);
         if (!traced.has(name)) {
           // A join's condition names the join itself.
-          const members = "connection" in field ? this.source(field) : undefined;
+          const members = isSource(field) ? this.source(field) : undefined;
           traced.set(name, members && { ...merged([]), members });
           traced.set(name, this.field(field, scope, columns));
         }
@@ -141,7 +141,7 @@ class UseTracer {
 
   private field(field: ir.FieldDef, scope: Scope, columns: Scope): Traced | undefined {
     const itself = use("value", "field", "", field.location?.url ?? "", nameOf(field));
-    if ("connection" in field) {
+    if (isSource(field)) {
       const members = this.source(field), on = field.onExpression ? [field.onExpression] : [];
       const joining = union(this.condition("join", on, scope), serving("join", itself));
       return { value: joining, rows: union(joining, members.rows), members };
@@ -251,6 +251,10 @@ class UseTracer {
 /** Whether a field is more than a column under its own name. */
 const isDefined = (field: ir.FieldDef) =>
   !isAtomic(field) || Boolean(field.e) || nameOf(field) !== field.name;
+
+/** A nest in a query's result has a connection too, but is a column. */
+const isSource = (field: ir.FieldDef): field is ir.SourceDef & ir.JoinBase =>
+  "connection" in field && !isAtomic(field);
 
 const isMeasure = (field: ir.FieldDef) =>
   field.type === "turtle" || (isAtomic(field) && expressionIsCalculation(field.expressionType));

@@ -76,9 +76,27 @@ def parse_question(typed: str, code: str | None = None) -> Question:
     try:
         question = Question(written, parse_file(QUERY_FILE, written.code))
     except ModelError as error:
-        raise ModelError(map(written.placed, error.problems)) from None
+        raise ModelError(_advised(written.placed(p), written) for p in error.problems) from None
     cache.remember(key, question, ad_hoc=True)
     return question
+
+
+def _advised(problem: Problem, written: Written) -> Problem:
+    """The parser cannot say that a text has a query too many, or one that lacks its `run:`."""
+    from malloy_core.v8 import call_once
+
+    lines = written.typed.split("\n")[: problem.line]
+    if not (lines and problem.column):
+        return problem
+    if written.inserted is None:
+        lacks_run = "run:" not in written.typed.lower()
+        advice = "After definitions, start the query with run:." * lacks_run
+    else:
+        before = "\n".join([*lines[:-1], lines[-1][: problem.column - 1]])[written.inserted :]
+        is_whole = not call_once("outline", RUN + before)["problems"]
+        advice = "A query ends before this. Ask one at a time." * is_whole
+    message = f"{problem.message.rstrip('.')}. {advice}"
+    return replace(problem, message=message) if advice else problem
 
 
 def link_question(

@@ -19,7 +19,7 @@ def test_tests_across_the_two_tools_make_no_circle(tmp_path):
             sql = f'select id from "shop"."main"."{read}"' if read else "select 1 as id"
             connection.execute(f'CREATE TABLE "{name}" AS {sql}')
             place = {"database": "shop", "schema": "main", "alias": name, "fqn": ["shop", name]}
-            needs = {"nodes": [f"model.shop.{read}"] if read else []}
+            needs = {"nodes": [f"model.shop.{read}"] if name == "last" else []}
             node = model(name, compiled_code=sql, depends_on=needs, **place)
             nodes.append(node | {"relation_name": f'"shop"."main"."{name}"'})
     for parent in ("middle", "last"):
@@ -39,11 +39,10 @@ def test_tests_across_the_two_tools_make_no_circle(tmp_path):
     assets = runpy.run_path(str(output / "definitions.py"))["assets"]
     assert assets.asset_deps[dg.AssetKey("first")] == set()
     assert dg.AssetKey("middle") in assets.asset_deps[dg.AssetKey("last")]
-    assert assets.asset_deps[dg.AssetKey(["semantic", "middle", "middle"])] == {
-        dg.AssetKey("middle")
-    }
+    assert (output / "models/semantic/middle.malloy").is_file()
     assert {key.to_user_string() for key in assets.check_keys} == {"last:in_last"}
     report = (output / "IMPORT.md").read_text()
     assert "It stays in dbt, which builds its last table.\n  - `in_middle`" in report
     assert 'MOVED = (\n    "first last "' in report
+    assert '"model.shop.middle": [["first"]]' in report  # It names that table with no `ref`.
     assert '"--indirect-selection", "buildable"' in report

@@ -30,25 +30,6 @@ def shares_graph(project: DbtProject) -> bool:
     return any(table.kept and not table.is_ephemeral for table in project.tables.values())
 
 
-def built_sources(project: DbtProject) -> dict[str, Table]:
-    """Return, by `unique_id`, each source that is a table which the new project builds."""
-    tables = project.tables.values()
-    ours = {table.path.casefold(): table for table in tables if table.is_ours and table.path}
-    sources = (t for t in tables if t.node.source_name and t.path.casefold() in ours)
-    return {table.node.unique_id: ours[table.path.casefold()] for table in sources}
-
-
-def model_keys(project: DbtProject) -> dict[str, list[str]]:
-    """Return the key of each table that moves, by name: the one by which dbt's models read it."""
-    tables = project.tables
-    read = {id for table in tables.values() if table.kept for id in table.node.depends_on.nodes}
-    keys = {t.name: dbt_key(t.node) for t in tables.values() if t.is_ours and t.path}
-    for id, table in built_sources(project).items():
-        if id in read and table.node.unique_id not in read:
-            keys[table.name] = dbt_key(tables[id].node)
-    return keys
-
-
 def key_of(project: DbtProject, table: Table) -> list[str]:
     """Return the key under which the new project reads a table that it does not build."""
     if shares_graph(project):

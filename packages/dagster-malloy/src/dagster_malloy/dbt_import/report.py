@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from dagster_malloy.dbt_import.asset_keys import shares_graph
+from dagster_malloy.dbt_import.asset_keys import dbt_key, shares_graph
 from dagster_malloy.dbt_import.checks.interleaving import Interleaving
 from dagster_malloy.dbt_import.context import Context
 from dagster_malloy.dbt_import.project import DbtProject, Note, Topic
@@ -52,8 +52,16 @@ class InSteps(DagsterDbtTranslator):
     def get_asset_check_spec(self, asset_spec, manifest, unique_id, project):
         spec = super().get_asset_check_spec(asset_spec, manifest, unique_id, project)
         return spec._replace(blocking=False) if spec and spec.additional_deps else spec
-
+{undeclared}
 '''
+_UNDECLARED = """
+    def get_asset_spec(self, manifest, unique_id, project):
+        # The moved tables that a model reads with no `ref`.
+        reads = {{
+{reads}        }}
+        spec = super().get_asset_spec(manifest, unique_id, project)
+        return spec.merge_attributes(deps=[dg.AssetKey(key) for key in reads.get(unique_id, [])])
+"""
 
 
 def left_behind(project: DbtProject) -> Iterator[Note]:
@@ -173,14 +181,20 @@ def _beside_dbt(context: Context) -> str:
     selectors = " ".join(sorted(n.name if uses[n.name] == 1 else ".".join(n.fqn) for n in moved))
     lines = textwrap.wrap(selectors, 90, break_long_words=False, break_on_hyphens=False)
     listed = "".join(f"    {json.dumps(f'{line} ', ensure_ascii=False)}\n" for line in lines)
-    in_steps = Interleaving(context.project).dbt_reads_ours
+    interleaving = Interleaving(context.project)
+    in_steps = interleaving.dbt_reads_ours
+    reads = "".join(
+        f"            {json.dumps(id)}: {json.dumps([dbt_key(table.node) for table in read])},\n"
+        for id, read in interleaving.undeclared.items()
+    )
+    undeclared = _UNDECLARED.format(reads=reads) if reads else ""
     # Excluding a model excludes the tests that read it, which have moved with it.
     return _BESIDE_DBT.format(
         project=path(context.folder.root),
         manifest=path(context.folder.manifest_file),
         moved=f"MOVED = (\n{listed}).strip()\n" if moved else "",
         imports="DagsterDbtTranslator, " * in_steps,
-        translator=_IN_STEPS * in_steps,
+        translator=_IN_STEPS.format(undeclared=undeclared) * in_steps,
         options=", exclude=MOVED" * bool(moved) + ", dagster_dbt_translator=InSteps()" * in_steps,
         executor=_ONE_STEP_AT_A_TIME if context.project.connection == "duckdb" else "",
         # By default, dbt runs a test as soon as it has built any of its tables.

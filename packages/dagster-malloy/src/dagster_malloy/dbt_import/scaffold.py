@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 
-from dagster_malloy.dbt_import.asset_keys import dbt_key, model_keys, shares_graph
+from dagster_malloy.dbt_import.asset_keys import dbt_key, shares_graph
 from dagster_malloy.dbt_import.destination import Destination
 from dagster_malloy.dbt_import.project import DbtProject
 from dagster_malloy.engine.graph.keys import plain_name
@@ -82,10 +82,10 @@ def definitions(project: DbtProject) -> str:
         imports = "MalloyResource, load_malloy_assets"
         return _DEFINITIONS.format(imports=imports, translator="", argument="")
     stored = [table for table in project.tables.values() if table.path]
-    models = model_keys(project)
+    models = {table.name: dbt_key(table.node) for table in stored if table.is_ours}
     # Models of two packages may have one key. Then ours keep the keys of their files.
     uses = Counter(tuple(dbt_key(table.node)) for table in stored if table.is_ours or table.kept)
-    models = {name: key for name, key in models.items() if uses[tuple(key)] <= 1}
+    models = {name: key for name, key in models.items() if uses[tuple(key)] == 1}
     # Where a source is the table of a model or seed, the one that is built wins.
     others = sorted((t for t in stored if not t.is_ours), key=lambda table: bool(table.kept))
     tables = {".".join(parse_table_name(t.path).parts).lower(): dbt_key(t.node) for t in others}

@@ -4,13 +4,15 @@ A check makes its model wait for the other tables that it reads. The engine cann
 those is built from that model by way of dbt, and each would then wait for the other.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from dagster_malloy.dbt_import.asset_keys import built_sources
 from dagster_malloy.dbt_import.manifest import Node
 from dagster_malloy.dbt_import.project import DbtProject, Table
 from malloy_core.project.graph import in_order
+
+_DOTTED = re.compile(r'(?:"[^"]*"|`[^`]*`|\w+)(?:\.(?:"[^"]*"|`[^`]*`|\w+))+')
 
 
 class Interleaving:
@@ -19,13 +21,24 @@ class Interleaving:
     def __init__(self, project: DbtProject) -> None:
         self._tables = project.tables
         self._needs = {id: self._known(t.node.depends_on.nodes) for id, t in self._tables.items()}
-        for id, table in built_sources(project).items():
-            self._needs[id] = [table.node.unique_id]
         self._checked: dict[str, list[str]] = defaultdict(list)
         """By model, the other tables that its checks read."""
         kept = [id for id, table in self._tables.items() if table.kept and not table.is_ephemeral]
+        self.undeclared: dict[str, list[Table]] = {}
+        """By kept model, the moved tables that it reads as a source or by name, with no `ref`."""
+        ours = {t.node.relation_name: id for id, t in self._tables.items() if t.is_ours and t.path}
+        for id in kept if ours else ():
+            names = [self._tables[need].node.relation_name for need in self._needs[id]]
+            names += _DOTTED.findall(self._tables[id].node.compiled_code or "")
+            for read in dict.fromkeys(ours[name] for name in names if name in ours):
+                if not (self._is_above(read, id) or self._is_above(id, read)):
+                    self._needs[id].append(read)
+                    self.undeclared.setdefault(id, []).append(self._tables[read])
         above = (self._tables[id] for id in in_order(kept, self._needs.__getitem__))
         self.dbt_reads_ours = any(table.is_ours and not table.is_ephemeral for table in above)
+
+    def _is_above(self, upper: str, lower: str) -> bool:
+        return upper in in_order([lower], self._needs.__getitem__)
 
     def _known(self, ids: Iterable[str]) -> list[str]:
         return [id for id in ids if id in self._tables]

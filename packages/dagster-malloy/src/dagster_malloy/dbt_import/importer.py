@@ -147,13 +147,19 @@ def _drafted(context: Context, merges: Mapping[str, incremental.Merge]) -> _Mode
     built = keeping.built_by_dbt(context)
     schemas = Counter(table.node.schema for table in built if not table.is_ephemeral)
     schema = next((name for name, _ in schemas.most_common()), None)
-    places = {table.file: placement(context, table) for table in built}
+    places = {
+        table.file: placement(context, table)
+        for table in built
+        if table.node.unique_id not in context.tainted
+    }
     everywhere = {"connection": "duckdb", "materialize": "table", "schema": schema}
     defaults = Defaults({file: tags for file, (tags, _) in places.items()}, everywhere)
     drafts, seed_files = {}, {}
     for table in (table for table in built if table.is_ours):
         id, (tags, notes) = table.node.unique_id, places[table.file]
-        draft = drafts[id] = Draft(table.name, tags=defaults.own(table.file, tags), notes=notes)
+        draft = drafts[id] = Draft(
+            table.name, tags=defaults.differing(table.file, tags), notes=notes
+        )
         models.add_settings(context, table, draft)
         if table.node.resource_type == "seed":
             seed_files[id] = add_seed(context, table, draft)

@@ -15,9 +15,8 @@ from dagster_malloy.engine.graph.keys import plain_name
 DEFAULTS_FILE = "_defaults.sql"
 _ADD_UP = ("tags", "grants")
 """A model's own are added to the defaults, so a default must hold for all."""
-_NEVER_SHARED = ("none", "snapshot")
 _OWNER = re.compile(r"team:\w+|[^@\s]+@[^@\s]+\.[^@\s]+")
-_TAG = re.compile(r"[A-Za-z0-9_.-]{1,63}")
+_NOT_IN_A_TAG = re.compile(r"[^A-Za-z0-9_.-]")
 _BIGQUERY_READER = "roles/bigquery.dataViewer"
 
 
@@ -40,8 +39,10 @@ def placement(context: Context, table: Table) -> tuple[Tags, list[Note]]:
     owners = _owners(context, node)
     tags["owners"] = [owner for owner in owners if _OWNER.fullmatch(owner)]
     lost += (f"owner `{owner}`" for owner in owners if owner not in tags["owners"])
-    tags["tags"] = dict.fromkeys(filter(_TAG.fullmatch, sorted(node.tags)), True)
-    lost += (f"tag `{tag}`" for tag in node.tags if tag not in tags["tags"])
+    names = {tag: _NOT_IN_A_TAG.sub("_", tag)[:63] for tag in sorted(filter(None, node.tags))}
+    tags["tags"] = dict.fromkeys(names.values(), True)
+    changed = (f"Its tag `{tag}` is now `{name}`." for tag, name in names.items() if tag != name)
+    notes = [Note(Topic.DIFFERENT, table.name, text) for text in changed]
     tags["grants"] = {}
     for written, roles in (node.config.grants or {}).items():
         privilege = written.lstrip("+").replace(_BIGQUERY_READER, "select").lower()
@@ -52,9 +53,8 @@ def placement(context: Context, table: Table) -> tuple[Tags, list[Note]]:
     tags = {name: value for name, value in tags.items() if value}
     if context.adapter.kind == "snowflake" and isinstance(node.config.transient, bool):
         tags |= {"transient": node.config.transient} if tags["materialize"] != "view" else {}
-    return tags, [
-        Note(Topic.LEFT_OUT, table.name, f"Its {what} has no form here.") for what in lost
-    ]
+    notes += (Note(Topic.LEFT_OUT, table.name, f"Its {what} has no form here.") for what in lost)
+    return tags, notes
 
 
 def _owners(context: Context, node: Node) -> list[str]:
@@ -87,12 +87,11 @@ class Defaults:
         for folder in sorted(beneath):
             above = self._inherited[posixpath.dirname(folder)] if folder else everywhere
             self.stated[folder] = _shared(beneath[folder], above)
+            if not folder and any(tags["materialize"] == "view" for tags in models.values()):
+                self.stated[folder]["zone_check"] = (
+                    False  # dbt's views follow their readers' zones.
+                )
             self._inherited[folder] = above | self.stated[folder]
-
-    def own(self, file: str, tags: Tags) -> Tags:
-        """Return the tags that a model must state itself."""
-        removed = self._of(file).keys() - tags.keys() if tags["materialize"] != "none" else ()
-        return self.differing(file, tags) | dict.fromkeys(sorted(removed))
 
     def differing(self, file: str, tags: Tags) -> Tags:
         """Return those of some tags that a file does not inherit."""
@@ -114,17 +113,14 @@ def _folders_above(file: str) -> Iterator[str]:
 
 
 def _shared(models: list[Tags], inherited: Tags) -> Tags:
+    """Return the commonest value of each tag that all the models have, so that none removes it."""
     stored, found = [tags for tags in models if tags["materialize"] != "none"], {}
-    for name in dict.fromkeys(name for tags in stored for name in tags):
-        values = {repr(tags.get(name)): tags.get(name) for tags in stored}
-        [(commonest, count)] = Counter(repr(tags.get(name)) for tags in stored).most_common(1)
-        needed = len(stored) if name in (*_ADD_UP, "into") else len(stored) // 2 + 1
-        value = values[commonest]
-        is_new = value is not None and value != inherited.get(name)
-        if (
-            is_new
-            and count >= max(needed, 2)
-            and not (name == "materialize" and value in _NEVER_SHARED)
-        ):
+    for name in stored[0] if len(stored) > 1 else ():
+        values = [tags.get(name) for tags in stored]
+        [(commonest, count)] = Counter(map(repr, values)).most_common(1)
+        value = next(each for each in values if repr(each) == commonest)
+        is_common = count == len(stored) if name in _ADD_UP else 2 * count > len(stored)
+        is_new = value != inherited.get(name) and (name, value) != ("materialize", "snapshot")
+        if is_common and is_new and None not in values:
             found[name] = value
     return found

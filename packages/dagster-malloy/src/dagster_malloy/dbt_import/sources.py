@@ -83,6 +83,9 @@ def _freshness(context: Context, table: Table, draft: Draft) -> tuple[Tags, str]
         del given["warn"]
     if not given:
         return None
+    if table.columns is None:
+        draft.note(Topic.LEFT_OUT, "Its freshness is left out, since it has no table to read.")
+        return None
     limits = {level: f"{p.count} {p.period}{'s' * (p.count != 1)}" for level, p in given.items()}
     name = column_named(adapter, table, node.loaded_at_field or "")
     column = adapter.column_in(table.columns or (), name or "")

@@ -41,7 +41,11 @@ def find_tables(
     names = model_names(manifest, nodes)
     paths = {node.unique_id: _path(adapter, node, database) for node in nodes}
     # A source of DuckDB's may be a file or a URL, which is not opened here.
-    stored = [path for path in dict.fromkeys(paths.values()) if adapter.name_parts(path)]
+    stored = [
+        path
+        for path in dict.fromkeys(paths.values())
+        if path[:1] != "'" and adapter.name_parts(path)
+    ]
     columns, faults = _describe(connections, connection, stored)
     tables, notes = {}, []
     for node in nodes:
@@ -57,7 +61,8 @@ def find_tables(
 def _path(adapter: Adapter, node: Node, database: str) -> str:
     if node.config.materialized == "ephemeral" or not node.relation_name:
         return ""
-    parts = adapter.name_parts(node.relation_name)
+    is_file = node.relation_name.startswith("'")
+    parts = [] if is_file else adapter.name_parts(node.relation_name)
     return short_path(adapter, parts, database) if parts else node.relation_name
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 Tags = dict[str, Any]
-"""A value is a text, a flag, a list or a mapping. None removes a default."""
+"""A value is a text, a flag, a list or a mapping."""
 
 _PLAIN = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})")
@@ -16,7 +16,7 @@ _GROUPS = [
     for names in (
         "review",
         "defaults check connection into materialize database schema table group owners tags grants "
-        "transient cluster_by indexes deps",
+        "transient cluster_by indexes zone_check deps",
         "refresh watermark merge_key lookback on_change full_refresh updated_at track valid_from "
         "valid_to",
         "column_types",
@@ -63,8 +63,6 @@ def _written(name: str, value: Any) -> Iterator[str]:
 
 def _property(name: str, value: Any) -> str:
     key = name if _PLAIN.fullmatch(name) else "`" + re.sub(r"[`\\]", r"\\\g<0>", name) + "`"
-    if value is None:
-        return f"-{key}"
     return key if value is True else f"{key}={_value(value)}"
 
 

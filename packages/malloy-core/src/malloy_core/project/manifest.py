@@ -50,6 +50,8 @@ class Options(Struct, frozen=True, omit_defaults=True):
     scope: Literal["partition", "table"] = "partition"
     model_checks: bool | None = None
     optimize: bool = True
+    zone_check: bool = True
+    """Whether a view is refused if a reader's time zone could change its rows."""
     review: str | None = None
     """Why a person must look at it before it may be built."""
 

@@ -178,6 +178,7 @@ _PROPERTIES: dict[str, tuple[Callable[[Any], object], str]] = {
     "check": (_flag, "check, check=MODEL or check=false"),
     "blocking": (_flag, "blocking or blocking=false"),
     "model_checks": (_flag, "model_checks or model_checks=false"),
+    "zone_check": (_flag, "zone_check=false"),
     "optimize": (_flag, "optimize=false"),
     "severity": (_choice("warn", "error"), "severity=warn or error"),
     "scope": (_choice("partition", "table"), "scope=table or partition"),

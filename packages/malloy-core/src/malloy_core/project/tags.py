@@ -19,7 +19,7 @@ _OF_ROWS = {
 }
 _OF_BUILDS = _OF_ROWS | {
     *("table", "schema", "database", "full_refresh", "cluster_by", "indexes", "grants"),
-    *("transient", "columns", "freshness_window", "optimize", "review"),
+    *("transient", "columns", "freshness_window", "optimize", "review", "zone_check"),
 }
 _DECLARED = (
     *("unique", "not_null", "accepted_values", "between", "references", "freshness"),

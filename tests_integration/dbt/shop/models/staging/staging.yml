@@ -8,6 +8,7 @@ sources:
           freshness: {warn_after: {count: 12, period: hour}}
         columns:
           - {name: id, data_tests: [not_null]}
+          - {name: cents, data_tests: [{unique: {config: {severity: warn}}}]}
       - {name: customers, identifier: Customer List}
       - name: events
 

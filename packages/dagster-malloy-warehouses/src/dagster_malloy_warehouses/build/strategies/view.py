@@ -1,6 +1,6 @@
 """A view, which stores the query and no rows."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from dagster_malloy_warehouses.adapter import Adapter
 from dagster_malloy_warehouses.build.repairs import Repair
@@ -10,8 +10,11 @@ from malloy_core.compile.types import CompiledQuery
 from malloy_core.errors import DatabaseError
 
 
+@dataclass(frozen=True)
 class View(Strategy):
     """Replace the view, unless it fails when read or its rows depend on the reader's session."""
+
+    checks_zone: bool = True
 
     name = "view"
     kind = "view"
@@ -24,11 +27,11 @@ class View(Strategy):
         return ()  # Its readers look at the tables beneath it.
 
     def prepare(self, adapter: Adapter, query: CompiledQuery, spec: TableSpec) -> TableSpec:
-        if hazards := adapter.view_hazards(query):
+        if self.checks_zone and (hazards := adapter.view_hazards(query)):
             raise DatabaseError(
                 f'The view "{spec.target}" could give other rows to a reader with another time '
                 f"zone or week start, because of {', '.join(dict.fromkeys(hazards))}. "
-                "Tag it #(dagster) materialize=table."
+                "Tag it #(dagster) materialize=table. If you mean that, tag it zone_check=false."
             )
         adapter.read_through(spec.select, spec.columns)  # Creating a view runs nothing.
         return spec

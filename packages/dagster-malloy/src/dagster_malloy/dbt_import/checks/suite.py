@@ -13,14 +13,15 @@ from dagster_malloy.dbt_import.checks.interleaving import Interleaving
 from dagster_malloy.dbt_import.checks.macros import Use, shared_macros, use_of
 from dagster_malloy.dbt_import.checks.rules import Rule, check_name, rule_of
 from dagster_malloy.dbt_import.context import Context, Draft
-from dagster_malloy.dbt_import.manifest import Node
+from dagster_malloy.dbt_import.manifest import Node, listed
 from dagster_malloy.dbt_import.models import add_frozen
 from dagster_malloy.dbt_import.names import Names, folder_of
 from dagster_malloy.dbt_import.placement import Defaults
 from dagster_malloy.dbt_import.project import Note, Output, Table, Topic
-from dagster_malloy.dbt_import.references import Query, translated
+from dagster_malloy.dbt_import.references import translated
 from dagster_malloy.dbt_import.tags import header
 from dagster_malloy.engine.graph.keys import plain_name
+from malloy_core.project.sql_blocks import tables_in
 
 _MACROS = "tests/generic"
 _MAX_NAME = 80
@@ -32,7 +33,6 @@ class Suite:
     def __init__(self, context: Context, drafts: Mapping[str, Draft], defaults: Defaults) -> None:
         self._context, self._drafts, self._defaults = context, drafts, defaults
         self._output, self._file_names = Output(), Names()
-        self._queries: dict[str, Query] = {}
         self._check_names: dict[str, Names] = defaultdict(Names)
         self._interleaving = Interleaving(context.project)
         self._held_back: dict[str, Table] = {}
@@ -44,9 +44,11 @@ class Suite:
         rest = [test for test in tests if not structure.reads_no_table(context, test)]
         rules = self._rules([test for test in rest if self._can_be_a_tag(test)])
         # `severity` applies to all the tags of a model, so beside others a warning needs a file.
-        strict = {t.attached_node for t in rest if t.unique_id in rules and not only_warns(t)}
+        failing = (test for test in rest if test.unique_id in rules and not only_warns(test))
+        strict = {table.node.unique_id for table in map(self._subject, failing) if table}
         strict |= {id for id, draft in self._drafts.items() if draft.tags.keys() & _DECLARED}
-        for test in rest:
+        # A tag such as `unique` names its own checks, so those come first.
+        for test in sorted(rest, key=lambda test: _is_assertion(rules.get(test.unique_id))):
             rule, subject = rules.get(test.unique_id), self._subject(test)
             fits = subject and not (only_warns(test) and subject.node.unique_id in strict)
             if not (rule and subject and fits and self._declare(subject, rule)):
@@ -68,8 +70,8 @@ class Suite:
             causes = map(context.tainted.get, [test.unique_id, *(c.id for c in test.extra_ctes)])
             if cause := next(filter(None, causes), None):
                 self._note(Topic.LEFT_OUT, _safe_name(test), f"This test {cause}.")
-            elif not inputs:
-                self._note(Topic.LEFT_OUT, test.name, "This test names no model or source.")
+            elif not (inputs or tables_in(test.compiled_code or "", context.project.connection)[0]):
+                self._note(Topic.LEFT_OUT, test.name, "This test reads no table.")
             elif self._is_left_to_dbt(test):
                 self._note(
                     Topic.DIFFERENT, _name(test), "It stays in dbt, which builds its last table."
@@ -99,6 +101,7 @@ class Suite:
         """A snapshot's tags see only its current rows."""
         table, is_frozen = self._subject(test), self._context.reaches[test.unique_id].frozen_values
         is_plain = table and not (table.is_ephemeral or table.is_snapshot or is_frozen)
+        is_plain = is_plain and table and (table.is_ours or table.columns is not None)
         is_on_subject = self._held_back.get(test.unique_id, table) is table
         return bool(is_plain and is_on_subject and fails_for_any_row(test))
 
@@ -128,11 +131,14 @@ class Suite:
     def _declare(self, table: Table, rule: Rule) -> bool:
         """Add a rule to a model's tags, unless they have another for its column."""
         draft = self._drafts[table.node.unique_id]
+        if not _is_assertion(rule):
+            columns = rule.key or "_".join(listed(rule.value))
+            self._check_names[table.name].take(f"{rule.tag}_{plain_name(columns)}")
         if rule.key is None:
             draft.add(rule.tag, rule.value)
             return True
         entries, key = draft.tags.setdefault(rule.tag, {}), rule.key
-        if rule.tag.startswith("assert"):
+        if _is_assertion(rule):
             key = self._check_names[table.name].take(key)
         return bool(entries.setdefault(key, rule.value) == rule.value)
 
@@ -198,6 +204,10 @@ class Suite:
 
 _DECLARED = {"unique", "not_null", "assert", "references"}
 _CONTRACT = "The tag `columns`, a contract on all its columns, replaces its `{}` tests."
+
+
+def _is_assertion(rule: Rule | None) -> bool:
+    return bool(rule and rule.tag.startswith("assert"))
 
 
 def _generic(test: Node) -> str:

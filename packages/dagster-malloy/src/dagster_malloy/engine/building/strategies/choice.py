@@ -19,7 +19,7 @@ def strategy_of(
     """Return the way to store a model that has a target."""
     tags = model.tags
     if model.role == "view":
-        return View()
+        return View(tags.zone_check)
     if tags.materialize == "snapshot":
         period = tags.valid_from, tags.valid_to
         return Snapshot(tags.merge_key, tags.ignore, tags.updated_at, *period, tags.track)

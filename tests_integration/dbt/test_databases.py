@@ -24,7 +24,8 @@ def test_an_import_adopts_and_continues_the_tables(database, tmp_path):
 
     project = Project(tmp_path, database.name, adapter.default_database(), database.schema)
     project.add("source", "events")
-    project.file("seeds/rates.csv", "code,vat\nde,19\nfr,NULL\n")
+    vat = "19" if database.name == "duckdb" else "19%"  # Only there does dbt not read it itself.
+    project.file("seeds/rates.csv", f"code,vat\nde,{vat}\nfr,NULL\n")
     project.add("seed", "rates")
     incremental = {"materialized": "incremental", "unique_key": "ID"}
     incremental |= {"incremental_strategy": "merge"}

@@ -205,7 +205,7 @@ def test_an_imported_project_builds_and_continues_the_tables_of_dbt(
         *("few_big_orders_warning", "unique_stg_customers_plan", "freshness")
     }
     assert copies.tables("fresh") == copies.tables("dbt")
-    assert "1 passed" in run("test")
+    assert "2 passed" in run("test")
     assert "111.5" in run("show", "--query", "orders -> { aggregate: sales }")
 
     for name in "dbt", "adopted":

@@ -16,7 +16,8 @@ _CLOCK = {"run_started_at", "datetime.now", "datetime.utcnow", "datetime.today",
 _COLUMN_LISTS = {"get_columns_in_relation", "get_columns_in_query", "get_column_schema_from_query"}
 _LOOKUPS = {"get_relation", "load_relation", "load_cached_relation", "graph.nodes", "graph.sources"}
 _COMMAND = {"flags.WHICH", "flags.FULL_REFRESH", "should_full_refresh", "invocation_args_dict"}
-_PUBLIC_TARGET = "name profile_name type threads schema dataset database dbname project catalog"
+_LOGIN = "user host account path keyfile settings config_options attach secrets plugins remote"
+_SECRETS = ("env_var", *(f"target.{setting}" for setting in _LOGIN.split()))
 _OPAQUE = {*_COLUMN_LISTS, *_LOOKUPS, "is_incremental"}
 """dbt's own macros whose queries read only the catalog."""
 _ANY_VARIABLE = "*"
@@ -37,9 +38,7 @@ class Reach:
     @property
     def secret(self) -> str:
         """What it reads that may be a secret. A profile's values often come from `env_var`."""
-        settings = (word for word in self.words if word.startswith("target."))
-        private = sorted(s for s in settings if s.partition(".")[2] not in _PUBLIC_TARGET.split())
-        return "env_var" if "env_var" in self.words else "".join(private[:1])
+        return next((word for word in _SECRETS if word in self.words), "")
 
     @property
     def frozen_values(self) -> list[str]:

@@ -51,7 +51,7 @@ class Contract(Struct, frozen=True):
 
 
 class Config(Struct, frozen=True):
-    """The settings of every kind of node. Those of one adapter may be of any type."""
+    """The settings of every kind of node. dbt lets a model give any value to another kind's."""
 
     enabled: bool | None = True
     materialized: str | None = None
@@ -81,9 +81,9 @@ class Config(Struct, frozen=True):
     lookback: Any = None
     begin: Any = None
     # Snapshots
-    strategy: str | None = None
-    updated_at: str | None = None
-    check_cols: Names = None
+    strategy: Any = None
+    updated_at: Any = None
+    check_cols: Any = None
     hard_deletes: str | None = None
     invalidate_hard_deletes: Any = None
     snapshot_meta_column_names: dict[str, str | None] | None = None
@@ -93,8 +93,8 @@ class Config(Struct, frozen=True):
     delimiter: str | None = None
     # Tests
     severity: str | None = None
-    where: str | None = None
-    limit: int | None = None
+    where: Any = None
+    limit: Any = None
     fail_calc: str | None = None
     warn_if: str | None = None
     error_if: str | None = None

@@ -13,6 +13,10 @@ from malloy_core.errors import DatabaseError, MissingTableError
 
 BUILT = ("model", "seed", "snapshot")
 _THREADS = 4
+_ATTACHED = (
+    "It is in a database that dbt's profile attaches. Attach that in the `setupSQL` of a "
+    "`malloy-config.json`, and import again with `--config`."
+)
 
 
 def own_database(manifest: Manifest, adapter: Adapter) -> str:
@@ -36,7 +40,9 @@ def find_tables(
 ) -> tuple[dict[str, Table], list[Note]]:
     """Return the tables by `unique_id`, none of them kept yet, and which of them are missing."""
     adapter = connections.adapter(connection)
-    sources = [node for _, node in sorted(manifest.sources.items()) if node.config.enabled]
+    sources = [
+        node for _, node in sorted(manifest.sources.items()) if node.config.enabled is not False
+    ]
     nodes = manifest.of_type(*BUILT) + sources
     names = model_names(manifest, nodes)
     paths = {node.unique_id: _path(adapter, node, database) for node in nodes}
@@ -53,6 +59,9 @@ def find_tables(
         tables[node.unique_id] = Table(
             node, name, path, folder_of(manifest, node), columns.get(path)
         )
+        is_attached = adapter.kind == "duckdb" and (node.database or database) != database
+        if path in faults and is_attached:
+            notes.append(Note(Topic.DIFFERENT, name, _ATTACHED))
         if path in faults and node.resource_type != "source":
             notes.append(Note(Topic.UNBUILT, name, faults[path]))
     return tables, notes

@@ -1,5 +1,6 @@
 """dbt's unit tests, as the `.test.yaml` files beside their models."""
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -11,6 +12,9 @@ from dagster_malloy.dbt_import.context import Context, Draft
 from dagster_malloy.dbt_import.manifest import Fixture, UnitTest
 from dagster_malloy.dbt_import.names import column_named
 from dagster_malloy.dbt_import.project import Note, Output, Table, Topic
+from dagster_malloy_warehouses.syntax import select_from
+from malloy_core.errors import DatabaseError
+from malloy_core.project.sql_blocks import tables_in
 
 Rows = list[dict[str, Any]]
 
@@ -91,9 +95,21 @@ def _input(context: Context, table: Table, fixture: Fixture) -> Table | None:
 
 
 def _rows(context: Context, table: Table, fixture: Fixture) -> Rows:
-    if isinstance(fixture.rows, str):
-        raise _UnfitError("has rows that are written in SQL")
-    rows = fixture.rows or []
+    rows = _selected(context, fixture.rows) if isinstance(fixture.rows, str) else fixture.rows or []
     return [
         {column_named(context.adapter, table, k) or k: v for k, v in row.items()} for row in rows
     ]
+
+
+def _selected(context: Context, sql: str) -> Rows:
+    """Return the rows of a fixture that is written in SQL."""
+    if "{" in sql or tables_in(sql, context.project.connection) != ([], True):
+        raise _UnfitError("has rows in SQL that is more than constants")
+    select = select_from(sql)
+    try:
+        names = [column.name for column in context.adapter.describe_query(select)]
+        rows = [dict(zip(names, row, strict=True)) for row in context.adapter.execute(select)]
+    except DatabaseError:
+        raise _UnfitError("has rows in SQL that fails") from None
+    plain: Rows = json.loads(json.dumps(rows, default=str))
+    return plain

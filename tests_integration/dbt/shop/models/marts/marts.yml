@@ -48,6 +48,15 @@ metrics:
   - {name: sales, label: Sales, type: simple, type_params: {measure: order_amount}}
 
 unit_tests:
+  - name: test_accounts_have_no_country
+    model: orders
+    given:
+      - input: ref('big_orders')
+        format: sql
+        rows: select 1 as order_id, 7 as customer_id, timestamp '2024-01-01' as updated_at, 5.5 as amount
+      - {input: ref('stg_customers'), rows: [{customer_id: 7, plan: test, country: DE}]}
+    expect:
+      rows: [{order_id: 1, country: null, plan: test}]
   - name: small_orders_are_left_out
     model: by_status
     given:

@@ -51,8 +51,9 @@ def test_circles_and_two_ways_to_one_parent_can_be_followed(imported):
     assert ask(f"staff -> {{ where: id = 2; select: {names} }}") == [("Ann", "Ops", "Ann", "Bo")]
 
 
-def test_keywords_functions_and_clashing_names_compile(imported):
+def test_keywords_functions_and_clashing_names_compile(imported, tmp_path):
     described = {"Year": {"name": "Year", "description": 'Two\n"lines" #1 \\'}}
+    described["total"] = {"name": "total", "description": "Of one row."}
     _, notes, ask = imported(
         {
             "source": """SELECT 1 AS "count", 2024 AS "Year", 3 AS "größe m²", 7 AS round_id,
@@ -81,6 +82,11 @@ def test_keywords_functions_and_clashing_names_compile(imported):
     groups = "round_source.`table`, total_dimension, d is day(`type`), `größe m²`"
     rows = ask(f"`source` -> {{ group_by: {groups}; aggregate: total, `max` }}")
     assert rows == [("last", "4a'\"\\\n", 1, 3, 4, 2024)]
+    database = str(tmp_path / "warehouse.duckdb")
+    fields = MalloyProject(tmp_path / "models").describe("source", database=database)
+    descriptions = {field.name: field.description for field in fields}
+    assert descriptions["total_value_2"] == "Of one row."
+    assert not descriptions["total"]
 
 
 def test_only_what_dbt_asserts_becomes_a_key_or_a_join(imported):

@@ -98,28 +98,28 @@ class Files:
         return join.target.name if join.is_whole else self._bases[join.target]
 
     def _table(self, source: Source) -> list[str]:
-        table = f"{identifier(self._connection)}.table({string(source.table.path)})"
-        if not source.descriptions:
-            return [table]
-        # Only `include` can describe a column. Malloy refuses a `rename:` after it.
-        lines = ["*"]
+        """Return the table, with its columns renamed and described."""
+        lines = [f"{identifier(self._connection)}.table({string(source.table.path)})"]
+        renames, described = [], []
         for name, field in source.columns.items():
-            if name in source.descriptions or field.path != (name,):
-                renaming = "" if field.path == (name,) else f"{field.text} is "
-                lines += [*_notes(source.descriptions.get(name)), renaming + identifier(name)]
-        return [f"{table} include {{", *_indented(lines), "}"]
+            if field.path != (name,):
+                renames.append(f"rename: {field.text} is {identifier(name)}")
+            if name in source.descriptions:
+                described += [*_notes(source.descriptions[name]), field.text]
+        # Only `include` can describe a column, and it applies to the names that come out of a
+        # following `extend`. So the columns are renamed first.
+        blocks = {"extend": renames, "include": ["*", *described] if described else []}
+        for keyword, body in blocks.items():
+            if body:
+                lines[-1:] = [f"{lines[-1]} {keyword} {{", *_indented(body), "}"]
+        return lines
 
     def _fields(self, source: Source) -> list[list[str]]:
         if source.primary_key:
             key = [f"primary_key: {source.primary_key.text}"]
         else:
             key = [f"// Unique: {', '.join(f.text for f in fields)}" for fields in source.keys[:1]]
-        renames = [
-            f"rename: {field.text} is {identifier(name)}"
-            for name, field in source.columns.items()
-            if field.path != (name,) and not source.descriptions
-        ]
-        return [key + renames, *_definitions("dimension", source.dimensions)]
+        return [key, *_definitions("dimension", source.dimensions)]
 
     def _join(self, join: Join) -> str:
         name, target = identifier(join.name), identifier(self._target(join))

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from malloy_core.compile.types import Column
 from malloy_core.errors import ConfigError
 from malloy_core.project.table_names import quote_file as literal
 
-_DUCKDB_NULLS = ("", "null", "NULL", "Null")
+_DUCKDB_NULLS = ("null", "NULL", "Null")
 _NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 _TYPES = {
     "int32": ("INTEGER", r"[-+]?\d{1,9}"),
@@ -56,7 +56,7 @@ def add_seed(context: Context, table: Table, draft: Draft) -> bytes:
     config, is_local = table.node.config, context.adapter.kind == "duckdb"
     data, header, cells = _read(seed_file(context, table.node), config.delimiter or ",")
     found = {cell for column in cells for cell in column if cell.strip().lower() in ("", "null")}
-    nulls = sorted({"", *(found.intersection(_DUCKDB_NULLS) if is_local else found)})
+    nulls = sorted({"", *(_duckdb_nulls(context, table, found) if is_local else found)})
     options = [
         literal(f"{table.name}.csv"),
         "header = true",
@@ -111,6 +111,15 @@ def _read(file: Path, delimiter: str) -> tuple[bytes, list[str], list[set[str]]]
     finally:
         csv.field_size_limit(limit)
     return data, header, cells
+
+
+def _duckdb_nulls(context: Context, table: Table, found: set[str]) -> Iterator[str]:
+    """dbt-duckdb has DuckDB read the file. Only its later versions take `null` for a null."""
+    texts = [quoted(c.name) for c in table.columns or () if context.adapter.family(c) == "text"]
+    for cell in found.intersection(_DUCKDB_NULLS):
+        stored = f"SELECT 1 FROM {table.path} WHERE {literal(cell)} IN ({', '.join(texts)})"
+        if not (texts and context.has_rows(stored)):
+            yield cell
 
 
 def _types(option: str, types: dict[str, str]) -> list[str]:

@@ -1,5 +1,6 @@
 """What `import-dbt` refuses, keeps in dbt and leaves alone, on manifests that we write."""
 
+import json
 import re
 
 import duckdb
@@ -221,3 +222,24 @@ def test_odd_names_and_sql_build_as_they_did(project):
     assert project.sql("FROM test_file") == project.sql("FROM unparsed") == [(1,), (2,)]
     comments = "SELECT comment FROM duckdb_columns() WHERE table_name = 'twice' AND comment <> ''"
     assert project.sql(comments) == [(text,)]
+
+
+def test_a_config_names_the_connection_and_attaches_another_database(project, tmp_path):
+    duckdb.connect(tmp_path / "other.duckdb").close()
+    setup = f"ATTACH IF NOT EXISTS '{tmp_path / 'other.duckdb'}' AS other"
+    lake = {"is": "duckdb", "databasePath": "shop.duckdb", "setupSQL": setup}
+    (config := tmp_path / "lake.json").write_text(json.dumps({"connections": {"lake": lake}}))
+    place = {"database": "other", "relation_name": '"other"."main"."far"'}
+    project.add("model", "far", ORDERS, {"database": "other"}, **place)
+    project.add("model", "near", "select id from {{ ref('far') }}")
+    incremental(project, "latest", "where seen > (select max(seen) from {{ this }})")
+    assert "dbt's profile attaches" in project.files()["IMPORT.md"]
+    flags = "--output", project.output, "--config", config
+    for command in (
+        ("import-dbt", project.folder, *flags),
+        ("build", project.output / "models", "--adopt", "*"),
+    ):
+        code, printed = project.command(*command)
+        assert code == 0, printed
+    assert project.sql("FROM near") == [(1,)]
+    assert project.sql("SELECT count(*) FROM duckdb_tables() WHERE table_name = 'far'") == [(0,)]

@@ -71,6 +71,7 @@ def import_project(
         context, drafts = moving.context, moving.drafts
         sources = {t.node.unique_id: Draft(t.name) for t in moving_sources(context, notes)}
         checks = Suite(context, drafts | sources, moving.defaults).translate()
+        unit_tests = translate_unit_tests(context, drafts)
     project = context.project
     for id, draft in drafts.items():
         models.add_descriptions(context, project.tables[id], draft)
@@ -82,7 +83,7 @@ def import_project(
     notes += left_behind(project)
     files: dict[str, str | bytes] = {}
     parts = [Output(moving.files(drafts)), checks, translate_sources(context, sources)]
-    for part in *parts, translate_unit_tests(context, drafts), malloy_sources(project):
+    for part in *parts, unit_tests, malloy_sources(project):
         files |= {f"models/{name}": data for name, data in part.files.items()}
         notes += part.notes
     files["pyproject.toml"] = scaffold.pyproject(project, destination, moving.schema)

@@ -45,6 +45,13 @@ def test_tables_in_a_macro_are_dependencies(shop, edges):
     }
 
 
+def test_a_query_on_one_file_calls_macros_that_the_file_does_not(shop, command):
+    shop.write({"macros.sql": MACROS, "m.malloy": "source: sales is duckdb.table('orders')"})
+    asked = "sales -> { aggregate: x is doubled!number(amount.sum()) }"
+    more = "--database", shop.duckdb.database, "--query", asked, "--format", "csv"
+    assert command("show", shop.models / "m.malloy", *more)[1].split() == ["x", "70"]
+
+
 def test_an_edit_rebuilds_and_checks_what_calls_the_macro(shop, on_shop):
     shop.write(FILES)
     assert on_shop("build")[0] == 0

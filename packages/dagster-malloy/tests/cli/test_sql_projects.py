@@ -20,6 +20,7 @@ SHAPES = {
     "ordered": "FROM main.orders SELECT id, amount ORDER BY amount DESC LIMIT 2",
     "recursive": "WITH RECURSIVE n(i) AS (SELECT 1 UNION SELECT i + 1 FROM n WHERE i < 3) FROM n",
     "pivoted": "PIVOT orders ON user_id USING sum(amount) GROUP BY placed ORDER BY placed",
+    "enclosed": "(WITH a AS (TABLE users) SELECT column_name FROM (SUMMARIZE a))",
     "listed": "VALUES (1, 'a'), (2, 'b')",
     "01 united": "(SELECT id FROM users) UNION ALL BY NAME (SELECT 3 AS id, 'c' AS name)",
 }
@@ -54,19 +55,27 @@ def test_an_inlined_model_and_a_cte_never_capture_each_other(shop, on_shop, keyw
             "q.sql": f"""{TAG}
                 {keyword} orders AS (SELECT 0 AS id), users AS (SELECT 0), mine AS (SELECT 9 AS id)
                 SELECT (SELECT sum(id) FROM "inner"), (SELECT count(*) FROM people), id FROM mine""",
+            "s.sql": f'{TAG}\n(WITH a AS (TABLE "inner") SELECT count(*) FROM (SUMMARIZE people), a)',
             "r.sql": f'{TAG}\nWITH mine AS (FROM people) SELECT typeof(max(d)) FROM mine, "inner"',
         }
     )
     assert on_shop("build")[0] == 0
     assert (shop.sql("FROM q"), shop.sql("FROM r")) == ([(6, 2, 9)], [("DATE",)])
+    assert shop.sql("FROM s") == [(6,)]
 
 
-def test_sql_that_cannot_be_parsed_reads_the_models_that_it_states(shop, on_shop):
-    odd = "SELECT count(*) AS n, max(amount) ! AS big FROM small"
+@pytest.mark.parametrize(
+    "odd",
+    [
+        "SELECT count(*) AS n, max(amount) ! AS big FROM small",
+        "SELECT count(*) AS n, factorial(max(amount)) AS big FROM query('FROM small')",
+    ],
+)
+def test_sql_that_cannot_be_parsed_reads_the_models_that_it_states(shop, on_shop, odd):
     shop.write(
         {"small.sql": f"{TAG} table=t\nFROM orders WHERE amount < 6", "q.sql": f"{TAG}\n{odd}"}
     )
-    assert "deps=" in on_shop("build")[2]
+    assert "deps" in on_shop("build")[2]
     shop.write({"q.sql": f"{TAG} deps=[small]\n{odd}"})
     assert on_shop("build", "--assets", "+q")[0] == 0
     shop.write({"small.sql": f"{TAG}\nFROM orders WHERE amount < 11"})
@@ -98,6 +107,15 @@ def test_a_databases_error_has_the_line_of_the_file_that_is_at_fault(shop, on_sh
         ),
         ("SELECT placed, sum(amount) OVER (ORDER BY placed) FROM base", ""),
         ("SELECT placed + 9 AS placed FROM base WHERE placed >= $WATERMARK", "something other"),
+        (
+            "FROM (SELECT placed + 9, placed FROM base WHERE placed >= $WATERMARK) t(placed, x)",
+            "something other",
+        ),
+        (
+            "WITH RECURSIVE r AS (SELECT placed, 0 AS n FROM base WHERE placed >= $WATERMARK"
+            " UNION ALL SELECT placed + 9, 1 FROM r WHERE n < 1) FROM r",
+            "something other",
+        ),
         ("SELECT b.placed FROM base b, base c WHERE c.placed >= $WATERMARK", "$WATERMARK"),
         ("SELECT placed FROM base WHERE NOT placed >= $WATERMARK", "something other"),
         (
@@ -182,7 +200,7 @@ def test_a_check_is_on_what_its_tag_names(shop, on_shop):
     shop.write(
         {
             "paid.sql": f"{TAG}\nFROM orders",
-            "a/counted.sql": f"{TAG} check=paid\nSELECT count(*) AS invalid_count FROM users, paid",
+            "a/counted.sql": f"{TAG} check=paid\nSELECT count(*) invalid_count FROM users, paid",
             "a/of_table.sql": f'{TAG} check="main.users"\nFROM paid, main.users WHERE false',
             "m.malloy": "#(dagster) check=paid\n"
             "query: in_malloy is duckdb.table('users') -> { where: id < 0; select: id }",

@@ -51,6 +51,8 @@ def test_only_tagged_files_are_models_whatever_their_names(load, tmp_path):
         ("WITH orders AS (FROM orders) FROM orders", (["orders"], [])),
         ("WITH RECURSIVE orders AS (SELECT 1 UNION FROM orders) FROM orders", ([], [])),
         ("SELECT 'FROM orders', orders /* FROM orders */ FROM checked", ([], ["checked"])),
+        ("WITH RECURSIVE orders AS (FROM orders) FROM orders", (["orders"], [])),
+        ("WITH a AS (TABLE orders) FROM a, (TABLE totals) b", (["orders", "totals"], [])),
         ("PIVOT orders ON status", (["orders"], [])),
     ],
 )
@@ -72,6 +74,10 @@ def test_a_bare_name_reads_the_model_of_that_name_unless_it_is_a_cte(load, sql, 
         (f"{TAG}\nSELECT 1\nFROM t WHERE WHERE", r"q.sql:3:.* cannot be parsed.*deps=\["),
         (f"{TAG}\nFROM {{{{ ref('orders') }}}}", "q.sql:2:.* no templating"),
         (f"{TAG} deps=[]\nFROM orders ?? ! 1", 'q.sql:2: .* seems to read the model "orders"'),
+        (f"{TAG}\nFROM query('FROM t JOIN Orders')", 'seems to read the model "orders"'),
+        (f"{TAG}\nFROM query_table(['t', 'orders'])", 'seems to read the model "orders"'),
+        (f'{TAG}\nWITH "Orders" AS (SELECT 1) FROM orders', 'seems to read the model "orders"'),
+        ("#standardSQL\n#(dagster) uniqe=[a]\nSELECT 1", 'q.sql:2: .* Did you mean "unique"'),
         (f"{TAG}\nSELECT 1\n{TAG} unique=[a]\nFROM t", "q.sql:3:4: This tag would have no effect"),
         (f"{TAG} group=g\n{TAG} uniqe=[a]\nSELECT 1", 'q.sql:2: .* Did you mean "unique"'),
         (f"{TAG} group=g\n\n{TAG} unique=[a\nSELECT 1", "q.sql:3: This tag does not parse"),
@@ -126,6 +132,17 @@ def test_the_nearest_defaults_win_and_an_edit_to_them_is_seen(load):
     assert tags("beside") == ("top", "all", None, {"a": "1"})
     files["_defaults.sql"] = f"{TAG} defaults schema=other"
     assert tags("beside") == ("other", None, None, {})
+
+
+def test_a_models_assertions_add_to_those_of_its_defaults(load):
+    files = {
+        "_defaults.sql": f'{TAG} defaults assert {{ top="a" own="b" }}',
+        "a/_defaults.sql": f'{TAG} defaults assert {{ near="c" }}',
+        "a/q.sql": f'{TAG} assert {{ own="d" }}\nSELECT 1',
+        "a/r.sql": f"{TAG} -assert\nSELECT 1",
+    }
+    found = {name: node.definition.options.assert_ for name, node in models(load(files)).items()}
+    assert found == {"q": {"top": "a", "near": "c", "own": "d"}, "r": {}}
 
 
 def test_a_part_of_a_project_loads_the_models_that_it_names_and_no_others(load, tmp_path):

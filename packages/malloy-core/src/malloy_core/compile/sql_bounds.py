@@ -4,10 +4,12 @@ A column is bounded if the filters keep all the input of the rows in which it is
 given's value. Only then are a run's rows those that a whole build would have from its start on.
 """
 
+from collections.abc import Iterator
+
 from sqlglot import exp
 
 from malloy_core.dialects import sqlglot_dialect
-from malloy_core.project.sql_blocks import meant, parse
+from malloy_core.project.sql_blocks import cte_named, meant, parse
 
 TRUNCATIONS = exp.DateTrunc, exp.TimestampTrunc, exp.DatetimeTrunc
 _GIVEN = "$WATERMARK"
@@ -28,6 +30,7 @@ class _Bounds:
         """Return a query's bounded columns, or None if the given has no effect on it."""
         query = meant(query)
         if id(query) not in self._known:
+            self._known[id(query)] = None  # A recursive CTE reaches itself.
             self._known[id(query)] = self._find(query)
         return self._known[id(query)]
 
@@ -37,13 +40,14 @@ class _Bounds:
             found = [self._by_position(query, side) for side in sides]
             filtered = [each for each in found if each is not None]
             return set.intersection(*filtered) if filtered else None
+        if cte := _cte_of(query):  # Under RECURSIVE, rows may come from any of its earlier rows.
+            return set() if self._uses(cte.this) else None
         if not isinstance(query, exp.Select):
             return set() if self._uses(query) else None
         clauses = [query.args.get("from_"), *(query.args.get("joins") or ())]
         sources = [clause.this for clause in clauses if clause]
         where = query.args.get("where")
-        terms = [where.this.unnest()] if where else []
-        terms = [*terms[0].flatten()] if terms and isinstance(terms[0], exp.And) else terms
+        terms = _conjuncts(where.this) if where else ()
         own = [term for term in terms if isinstance(term, exp.GTE) and _is_given(term.right)]
         if self._uses(query, *sources, *own) or any(s.args.get("pivots") for s in sources):
             return set() if self._uses(query) else None
@@ -52,7 +56,7 @@ class _Bounds:
         limits = [{_text(term.left, alone)} for term in own]
         for source in sources:
             if (inner := self.of(source)) is not None:
-                tables = "", source.alias_or_name
+                inner, tables = _renamed(source, inner), ("", source.alias_or_name)
                 limits.append({_text(exp.column(c, t), alone) for c in inner for t in tables})
         return self._selected(query, limits, alone) if limits else None
 
@@ -83,10 +87,33 @@ class _Bounds:
         for node in query.walk(prune=lambda node: id(node) in skipped):
             if id(node) in skipped:
                 continue
-            is_cte = isinstance(node, exp.Table) and meant(node) is not node
-            if _is_given(node) or (is_cte and self.of(node) is not None):
+            if _is_given(node) or (_cte_of(node) and self.of(node) is not None):
                 return True
         return False
+
+
+def _cte_of(node: exp.Expr) -> exp.CTE | None:
+    return cte_named(node.name, node) if isinstance(node, exp.Table) and not node.db else None
+
+
+def _renamed(source: exp.Expr, bounded: set[str]) -> set[str]:
+    """Return what a source's bounded columns are called after a list such as `AS t(a, b)`."""
+    cte, query = _cte_of(source), meant(source)
+    if not (new := source.alias_column_names or (cte.alias_column_names if cte else [])):
+        return bounded
+    if not isinstance(query, exp.Query) or query.is_star:
+        return set()
+    old = [each.output_name.lower() for each in query.selects]
+    names = zip(old, [*new, *old[len(new) :]], strict=False)
+    return {name.lower() for before, name in names if before in bounded}
+
+
+def _conjuncts(condition: exp.Expr) -> Iterator[exp.Expr]:
+    if isinstance(condition := condition.unnest(), exp.And):
+        for term in condition.flatten():
+            yield from _conjuncts(term)
+    else:
+        yield condition
 
 
 def _is_given(node: exp.Expr) -> bool:

@@ -132,8 +132,7 @@ def _fields(node: Node, columns: Sequence[Column]) -> tuple[Field, ...]:
     docs = {name.casefold(): text for name, text in item.options.descriptions.items()}
     fields = list(map(field_of, columns))
     for index, field in enumerate(fields if docs or item.options.check else ()):
-        alias = rf"\bas\s+[\"`]?{re.escape(field.name)}\b"
-        computed = item.options.check and bool(re.search(alias, item.code, re.IGNORECASE))
+        computed = bool(item.sql and field.name.casefold() in item.sql.aliases)
         doc = item.options.descriptions.get(field.name) or docs.get(field.name.casefold(), "")
         fields[index] = replace(field, doc=doc, computed=computed)
     return tuple(fields)

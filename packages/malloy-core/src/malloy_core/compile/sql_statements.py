@@ -56,11 +56,12 @@ class SqlProgram(Program):
         ctes = ", ".join(f"{_cte_name(each)} AS (\n{self._own(each)}\n)" for each in others)
         opening = _WITH.match(sql)
         if not opening:
-            return f"WITH {ctes}\n{sql}"
+            # Parentheses may hold a WITH of their own.
+            return _beneath(ctes, sql) if sql.startswith("(") else f"WITH {ctes}\n{sql}"
         # In some databases, and in all under RECURSIVE, a CTE sees those that follow it.
         names = {parse_table_name(r.path).parts[0] for r in self._reads_beneath(others)}
         if any(re.search(rf"\b{re.escape(name)}\b(?![\"`]?\.)", sql, re.I) for name in names):
-            return f"WITH {ctes}\nSELECT * FROM (\n{sql}\n) AS _model"
+            return _beneath(ctes, sql)
         return f"{opening[0]} {ctes},{sql[opening.end() :]}"
 
     def connection_of(self, node: Node) -> str:
@@ -128,7 +129,7 @@ class SqlProgram(Program):
             begin, end = read.whole or read.span
             space = " " * (text[begin - 1] not in " \n")
             edits.append((begin, end, space + self._relation(node.links[name]) + alias))
-        stated = []
+        stated = {}
         for each in item.references:
             if (other := node.links[each.name]).definition.kind == "given":
                 edits.append(
@@ -143,9 +144,13 @@ class SqlProgram(Program):
                     name = as_quoted[0]  # It may be a keyword.
                 elif is_plain:
                     name = other.name
-                stated.append(f"{name} AS (SELECT * FROM {self._relation(other)} AS kept)")
+                stated[other] = f"{name} AS (SELECT * FROM {self._relation(other)} AS kept)"
         sql = edited(text, edits, item.body)
-        return f"WITH {', '.join(stated)}\nSELECT * FROM (\n{sql}\n) AS _model" if stated else sql
+        return _beneath(", ".join(stated.values()), sql) if stated else sql
+
+
+def _beneath(ctes: str, sql: str) -> str:
+    return f"WITH {ctes}\nSELECT * FROM (\n{sql}\n) AS _model"
 
 
 def _cte_name(node: Node) -> str:

@@ -17,12 +17,6 @@ from malloy_core.redaction import redact
 
 HOLDS_SQL = re.compile(r"\bsql\s*\(|[\w`]\s*!\s*\w*\s*\(|\bassert(_empty)?\b", re.IGNORECASE)
 """Matches any Malloy that has a place for a macro."""
-_MACRO_NAME = re.compile(r"\bmacro\b(?=(?:\s|--.*\n|/\*(?:[^*]|\*(?!/))*\*/)+(\w+)\s*[(/-])")
-
-
-def macro_names(macro_files: Mapping[str, str]) -> set[str]:
-    """Return their names in lower case, and perhaps some words of comments, without sqlglot."""
-    return set(_MACRO_NAME.findall("\n".join(macro_files.values()).casefold()))
 
 
 def expanded(file: str, text: str, macro_files: Mapping[str, str]) -> str:

@@ -61,9 +61,10 @@ class Project:
         return expanded(file, self._written(file), macro_files)
 
     def macro_files(self) -> dict[str, str]:
-        """Return the text of each loaded file of macros."""
+        """Return the text of each file of macros, though no loaded file may call one."""
         files = self.manifest.files
-        return {file: self._written(file) for file, entry in files.items() if file in entry.macros}
+        loaded = {file: self._written(file) for file, e in files.items() if file in e.macros}
+        return loaded or SqlFolder(self.scope).macro_files
 
     def _written(self, file: str) -> str:
         text = read_text(self.scope.root / file, file)
@@ -194,8 +195,9 @@ def _linked(scope: Scope, manifest: Manifest, offered: Offered | None = None) ->
         return Project(scope, manifest, modules, dict(link_assertions(modules)))
     except ModelError as error:
         texts = {p.file: read_text(scope.root / p.file, p.file) for p in error.problems}
-        lines = {file: ["", *text.split("\n")] for file, text in texts.items()}
-        problems = [replace(p, excerpt=lines[p.file][p.line]) for p in error.problems]
+        # A macro that holds a text of several lines makes a file longer.
+        lines = {file: dict(enumerate(text.split("\n"), 1)) for file, text in texts.items()}
+        problems = [replace(p, excerpt=lines[p.file].get(p.line, "")) for p in error.problems]
         raise ModelError(problems) from None
 
 

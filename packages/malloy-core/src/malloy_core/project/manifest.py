@@ -150,12 +150,14 @@ class SqlFacts(Struct, frozen=True, omit_defaults=True):
     volatile: bool = False
     functions: tuple[str, ...] = ()
     calls: tuple[str, ...] = ()
+    aliases: tuple[str, ...] = ()
+    """For a check, the names that it gives to values, in lower case."""
     order_by: tuple[tuple[str | int, bool], ...] = ()
     """The name or position of each column that orders its result, and whether it descends."""
     leading: tuple[int, ...] = ()
     """The offsets of the tables that its rows come from, rather than being joined to."""
     unparsed: tuple[str, ...] | None = None
-    """Set if it cannot be parsed: the bare names after FROM and JOIN, in lower case."""
+    """Set if parsing cannot find its tables: the bare names that seem to be, in lower case."""
     models: tuple[tuple[str, TableRead], ...] = ()
     """Once it is linked, each read of a model, with that model's name in `Node.links`."""
     columns: tuple[str, ...] = ()

@@ -9,11 +9,12 @@ from msgspec.structs import replace
 
 from malloy_core import cache
 from malloy_core.errors import ConfigError, ModelError, Problem, suggestion
-from malloy_core.project.expansion import HOLDS_SQL, macro_names
+from malloy_core.project.expansion import HOLDS_SQL
 from malloy_core.project.files import MAX_FILE_BYTES
 from malloy_core.project.graph import Node
 from malloy_core.project.loader import Project
 from malloy_core.project.manifest import Definition, ModelFile, Reference
+from malloy_core.project.sql_headers import macro_names
 from malloy_core.project.written import QUERY_FILE, RUN, Written
 
 _GIVENS_FLAG = "experimental.givens"

@@ -4,6 +4,7 @@ sqlglot is slow to load, so import this module inside the functions that need it
 """
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -33,6 +34,8 @@ _PIVOT_ORDER = re.compile(
 _CLOCK_WORDS = ("now", "today", "tomorrow", "yesterday", "sysdate", "systimestamp")
 _FILE_SCANS = ("parquet_scan", "delta_scan", "iceberg_scan")
 _NAMES = (TokenType.VAR, TokenType.IDENTIFIER)
+_BEFORE_A_QUERY = ("", "(", ")", "union", "except", "intersect", "all", "distinct")
+_TAKE_NO_ALIAS = ("table", "summarize", "describe", "model")
 _PLAIN_CALLS = ("cast", "try_cast", "extract", "query_table")
 """Calls that sqlglot parses apart from its functions, or whose reads `tables_in` judges."""
 _SCANS_WITH_TIMES = ("read_text", "read_blob")
@@ -216,7 +219,7 @@ def parse(sql: str, dialect: str) -> exp.Query | None:
 @lru_cache(256)
 def _parse(sql: str, dialect: str) -> exp.Query | None:
     try:
-        tree, *rest = _dialect(dialect).parser().parse(tokens_of(sql, dialect), sql)
+        tree, *rest = _dialect(dialect).parser().parse(_as_from(sql, dialect), sql)
     except (SqlglotError, RecursionError):
         plain = (
             _PIVOT_ORDER.sub(lambda m: m[1] + " " * len(m[2]), sql) if dialect == "duckdb" else sql
@@ -229,20 +232,42 @@ def _parse(sql: str, dialect: str) -> exp.Query | None:
     return tree if isinstance(tree, exp.Query) else None
 
 
+def _as_from(sql: str, dialect: str) -> list[Token]:
+    """Read the query `TABLE orders` as `FROM orders`. To sqlglot it is a name and its alias."""
+    tokens, names = [*tokens_of(sql, dialect)], _dialect(dialect).parser_class.ID_VAR_TOKENS
+    for at, (word, after) in enumerate(pairwise(tokens)):
+        if word.token_type is TokenType.TABLE and after.token_type in names:
+            before = tokens[at - 1].text.lower() if at else ""
+            is_argument = before == "(" and at > 1 and tokens[at - 2].token_type in _NAMES
+            if before in _BEFORE_A_QUERY and not is_argument:
+                tokens[at] = Token(
+                    TokenType.FROM, "FROM", word.line, word.col, word.start, word.end
+                )
+    return tokens
+
+
 def is_cte(name: str, table: exp.Expr) -> bool:
     """Whether a name means a CTE, where this table stands."""
-    below: exp.Expr = table
+    return cte_named(name, table) is not None
+
+
+def cte_named(name: str, table: exp.Expr) -> exp.CTE | None:
+    below, is_later_side = table, False
     while (node := below.parent) is not None:
-        if isinstance(node, exp.With):
-            # A CTE sees those before it, and itself only if it is recursive.
-            visible = node.expressions if node.recursive else node.expressions[: below.index]
-        else:
+        visible: list[exp.CTE]
+        if not isinstance(node, exp.With):
             clause = node.args.get("with_")
             visible = clause.expressions if clause and clause is not below else []
-        if any(cte.alias.casefold() == name.casefold() for cte in visible):
-            return True
+        elif node.recursive:  # A CTE sees itself only after its UNION.
+            visible = [cte for cte in node.expressions if is_later_side or cte is not below]
+        else:
+            visible = node.expressions[: below.index]
+        for cte in visible:
+            if cte.alias.casefold() == name.casefold():
+                return cte
+        is_later_side |= isinstance(node, exp.Union) and below is node.right
         below = node
-    return False
+    return None
 
 
 def meant(node: exp.Expr) -> exp.Expr:
@@ -292,8 +317,15 @@ def _reads(table: exp.Table, sql: str, dialect: str) -> Iterator[TableRead | Non
             path, alias = quote_file(table.name), exp.to_identifier(stem, quoted=True).sql()
         elif dialect == "bigquery":
             alias = f"`{table.name}`"
-        alias = "" if table.alias else alias
-        yield _read(path=path, span=span, whole=span, alias=alias, qualifiers=_qualifiers(table))
+        alias = (
+            "" if table.alias or _word_before(span[0], sql, dialect) in _TAKE_NO_ALIAS else alias
+        )
+        yield _read(path=path, span=span, whole=span, alias=alias, qualifiers=qualifiers(table))
+
+
+def _word_before(offset: int, sql: str, dialect: str) -> str:
+    tokens = tokens_of(sql.rstrip(), dialect)
+    return tokens[bisect_left(tokens, offset, key=lambda token: token.start) - 1].text.lower()
 
 
 def _named_by_text(table: exp.Table, sql: str, dialect: str) -> Iterator[TableRead | None]:
@@ -318,7 +350,7 @@ def _span(*written: exp.Expr) -> Span:
     return written[0].meta.get("start", 0), written[-1].meta.get("end", -1) + 1
 
 
-def _qualifiers(table: exp.Table) -> tuple[Span, ...]:
+def qualifiers(table: exp.Table) -> tuple[Span, ...]:
     """Find each `raw.` in the columns that are written as `raw.orders.id`."""
     if table.alias or not table.db or table.parent_select is None:
         return ()

@@ -9,10 +9,11 @@ from typing import Any
 
 from malloy_core.cache import digest
 from malloy_core.errors import ModelError, Problem
-from malloy_core.project.expansion import HOLDS_SQL, macro_names
+from malloy_core.project.expansion import HOLDS_SQL
 from malloy_core.project.files import Scope, read_text, read_toml
 from malloy_core.project.manifest import ModelFile
-from malloy_core.project.sql_headers import header_of, is_sql, model_name
+from malloy_core.project.sql_headers import header_of, is_sql, macro_names, model_name
+from malloy_core.project.tags import ADDED_TO_DEFAULTS
 
 
 class SqlFolder:
@@ -82,7 +83,7 @@ class SqlFolder:
         defaults: dict[str, Any] = {}
         for each in self._above(posixpath.dirname(file)):
             nearer = self._defaults(each)
-            both = (name for name in ("tags", "grants") if nearer.get(name))
+            both = (name for name in ADDED_TO_DEFAULTS if nearer.get(name))
             defaults |= nearer | {name: defaults.get(name, {}) | nearer[name] for name in both}
         definitions = () if file in self.shared_files else parse_sql_file(file, text, defaults)
         return ModelFile(digest(text), definitions)

@@ -1,14 +1,17 @@
 """The opening comments of a .sql file, which say whether it is part of the project, and as what."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-_COMMENTS = re.compile(r"(?:\s+|--.*|/\*[\s\S]*?\*/)*")
+_COMMENTS = re.compile(r"(?:\s+|(?:--|#).*|/\*[\s\S]*?\*/)*")
+"""`#` starts a comment in BigQuery. Elsewhere it does no harm, since a header is never sent."""
 _MARGIN = re.compile(r"\s*(?:--+|/?\*+)?\s*")
 MEANT_FOR_DAGSTER = re.compile(r"##?\s*[(\[<{]\s*dagster\b", re.IGNORECASE)
 _ROLE = re.compile(r"#\(dagster\)\s+(defaults|macros)(?!\S)")
 _DOC = re.compile(r'#(?:"|\(doc\))(?:\s|$)')
+_MACRO_NAME = re.compile(r"\bmacro\b(?=(?:\s|--.*\n|/\*(?:[^*]|\*(?!/))*\*/)+(\w+)\s*[(/-])")
 _HEAD_BYTES = 2**18
 
 
@@ -46,6 +49,11 @@ def header_of(text: str) -> Header | None:
     if not tags:
         return None
     return Header(role, tuple(tags), "\n".join(docs).strip(), opening.end())  # type: ignore[arg-type]
+
+
+def macro_names(macro_files: Mapping[str, str]) -> set[str]:
+    """Return their names in lower case, and perhaps some words of comments, without sqlglot."""
+    return set(_MACRO_NAME.findall("\n".join(macro_files.values()).casefold()))
 
 
 def is_tagged(path: Path) -> bool:

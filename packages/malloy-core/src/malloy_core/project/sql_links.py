@@ -100,8 +100,10 @@ class Models:
                 found[name] = same[0]
         for name in item.sql.unparsed or ():
             if name in self._by_name and name not in found:
-                message = f'This SQL cannot be parsed, and seems to read the model "{name}". Add it'
-                self.problems.append(Problem(f"{message} to `deps`.", file, item.line))
+                message = f'This SQL seems to read the model "{name}", in a way that cannot be'
+                self.problems.append(
+                    Problem(f"{message} parsed. Add it to `deps`.", file, item.line)
+                )
         return found
 
     def _place(self, model: Node | str) -> str:

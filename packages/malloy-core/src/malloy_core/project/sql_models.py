@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import islice, pairwise, takewhile
 from typing import Any
 
 import sqlglot
@@ -23,6 +24,9 @@ _GIVEN = re.compile(r"(?<![\w$])\$(WATERMARK|PARTITION_(?:START|END|KEY))(?![\w$
 _OPENINGS = ("select", "with", "from", "(", "values", "pivot", "unpivot", "table", "summarize")
 _WRITES = exp.Insert, exp.Update, exp.Delete, exp.Merge, exp.Into
 _MAY_WRITE = re.compile("update|delete|into|insert|merge", re.IGNORECASE)
+_TAKE_NAMES = ("query", "query_table", "histogram", "identifier", "table", "crosstab")
+"""Table functions that read a table of this database, given its name or a query as a text."""
+_IN_TEXT = re.compile(r'(?:\b(?:from|join)\s+|^(?=\S+$))"?(\w+)(?!\w|"?[.(])')
 _NOT_A_QUERY = "This statement is not a query. A model holds one SELECT, and the build stores it."
 
 
@@ -64,14 +68,16 @@ def sql_definition(
     reads, complete = sql_blocks.tables_in(sql, options.connection or "")
     words = digest([text[token.start : token.end + 1] for token in statement.tokens])
     line = line_at(text, start)
+    hidden = (() if complete else statement.in_table_functions()) + statement.perhaps_ctes()
     facts = SqlFacts(
         words,
         volatile=sql_blocks.is_volatile(sql, dialect),
         functions=tuple(sorted(sql_blocks.unknown_functions(sql, dialect))),
         calls=tuple(sorted(sql_blocks.called_names(sql, dialect))),
+        aliases=tuple(sorted(statement.aliases())) if options.check else (),
         order_by=tuple(_order(tree)) if tree else (),
         leading=tuple(dict.fromkeys(_leading(tree, set()))) if tree else (),
-        unparsed=None if tree else statement.after_from(),
+        unparsed=(hidden or None) if tree else statement.after_from() + hidden,
     )
     return Definition(
         "query",
@@ -160,6 +166,11 @@ class _Statement:
         has_jinja = re.search(r"\{[{%]", self.sql)
         return " There is no templating: read a model by its bare name." if has_jinja else ""
 
+    def aliases(self) -> set[str]:
+        if self.tree:
+            return {each.alias.casefold() for each in self.tree.find_all(exp.Alias)}
+        return {b.text.casefold() for a, b in pairwise(self.tokens) if a.text.lower() == "as"}
+
     def after_from(self) -> tuple[str, ...]:
         """Return, in lower case, the bare names that stand where a table would."""
         words = [t.text.casefold() * (t.token_type is not TokenType.STRING) for t in self.tokens]
@@ -167,6 +178,29 @@ class _Statement:
         defined = {b for a, b, c in triples if a in ("with", "recursive", ",") and c == "as"}
         named = (b for a, b, c in triples if a in ("from", "join") and c not in (".", "("))
         return tuple(sorted({*named} - defined - {""}))
+
+    def in_table_functions(self) -> tuple[str, ...]:
+        """Return, in lower case, the bare names in calls such as `query('FROM orders')`."""
+        words, names = [token.text.casefold() for token in self.tokens], set()
+        for at, word in enumerate(words):
+            if word in _TAKE_NAMES and words[at + 1 : at + 2] == ["("]:
+                for part in takewhile(lambda each: each != ")", islice(words, at + 2, None)):
+                    names.update(_IN_TEXT.findall(part))
+        ctes = self.tree.find_all(exp.CTE) if self.tree else ()
+        return tuple(sorted(names - {cte.alias.casefold() for cte in ctes}))
+
+    def perhaps_ctes(self) -> tuple[str, ...]:
+        """Return names such as `orders` after `WITH "Orders"`: a CTE in DuckDB, not in Postgres."""
+
+        def stored(name: exp.Expr) -> str:
+            return name.name if name.args.get("quoted") else name.name.lower()
+
+        return tuple(
+            table.name.casefold()
+            for table in (self.tree.find_all(exp.Table) if self.tree and '"' in self.sql else ())
+            if not table.db and (cte := sql_blocks.cte_named(table.name, table))
+            if stored(table.this) != stored(cte.args["alias"].this)
+        )
 
     def givens(self) -> Iterator[Reference]:
         """Yield each use of a given. That of `$WATERMARK` spans the `>=` before it too."""

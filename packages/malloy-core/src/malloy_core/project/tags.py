@@ -26,6 +26,8 @@ _DECLARED = (
     *("assert_", "assert_empty"),
 )
 _OF_DATA = {*_DECLARED, "loaded_at", "blocking", "severity", "model_checks"}
+ADDED_TO_DEFAULTS = ("tags", "grants", "assert_", "assert_empty")
+"""Each entry of these replaces only the default of its own name."""
 _OF_CHECKS = {"check", "check_on", "blocking", "severity", "scope", "review"}
 _OF_SQL = {
     "connection": "In Malloy, name the connection in the code, as in warehouse.table('orders').",
@@ -151,7 +153,7 @@ def options_of(
     if (role != "a query that is not a check" and not hides) or own.get("refresh"):
         inherited.pop("materialize", None)
     values = {**inherited, **own, "check": role == "a check"}
-    for name in ("tags", "grants"):
+    for name in ADDED_TO_DEFAULTS:
         if own.get(name) or name == "tags":
             values[name] = {**inherited.get(name, {}), **own.get(name, {})}
     kept = {name: values.pop(name) for name in ("blocking", "severity") if keyed and name in values}

@@ -24,6 +24,8 @@ create or replace macro Orphans(model, key, parent, parent_key) as table
   SELECT m.* FROM model AS m  -- Nulls are left to not_null.
   WHERE m.key IS NOT NULL AND NOT EXISTS (SELECT 1 FROM parent AS p WHERE p.parent_key = m.key);
 CREATE MACRO strangers(rows_, who) AS TABLE SELECT id FROM orphans(rows_, who, users, id);
+CREATE MACRO repeated(model, value) AS TABLE
+  WITH c AS (SELECT *, count(*) OVER (PARTITION BY id) AS n FROM model) FROM c WHERE n > value;
 CREATE MACRO missing(model, value) AS TABLE
   SELECT * FROM model WHERE NOT EXISTS (SELECT 1 FROM users WHERE users.id = value)
 """
@@ -62,6 +64,30 @@ def test_a_call_means_what_its_arguments_mean_to_the_caller(db, macros, sql, row
     assert db.execute(expand(sql, macros)).fetchall() == rows
 
 
+@pytest.mark.parametrize(
+    ("macro", "sql", "value"),
+    [
+        ("m(j) AS coalesce(j -> 'a', '0')", "m(k)", "2"),
+        ("m(j) AS json_group_object('x', j -> 'a')", "m(k)", '{"x":2}'),
+        ("m(x) AS (SELECT x FROM (SELECT '{}'::JSON AS j))", "m(j -> 'a')", "1"),
+        ("m(x) AS [id + x FOR id IN [10]]", "m(id)", [12]),
+        ("m(w) AS sum(id) OVER w", "m(none)", None),
+        ("m(x) AS (SELECT count(*) FROM main.users WHERE main.users.id = x)", "m(id)", 1),
+        ("m(users) AS (SELECT name FROM main.users WHERE id = users)", "m(id)", "Bo"),
+        ("m(x) AS (SELECT users FROM (SELECT x AS n) AS users)", "m(users.id)", {"n": 2}),
+        ("m(t) AS TABLE SELECT t FROM t", "(FROM m((SELECT 1 AS a)))", {"a": 1}),
+        ("safe_divide(a, b) AS a / nullif(b, 0)", "safe_divide(id + 2, safe_divide(4, id))", 2),
+        ("datediff(x) AS (SELECT x FROM (SELECT 7 AS id))", "datediff(id)", 2),
+    ],
+)  # fmt: skip
+def test_no_name_in_a_body_is_mistaken_for_the_callers(db, macro, sql, value):
+    rows = """(SELECT 2 AS id, '{"a":1}'::JSON AS j, '{"a":2}'::JSON AS k) AS users"""
+    windows = "w AS (), none AS (ROWS BETWEEN 2 PRECEDING AND 1 PRECEDING)"
+    macros = templates_in({"m.sql": f"#(dagster) macros\nCREATE MACRO {macro}"})
+    sql = expand(f"SELECT {sql} FROM {rows} WINDOW {windows}", macros)
+    assert db.execute(sql).fetchall() == [(value,)]
+
+
 def test_other_text_and_line_numbers_stay(macros):
     sql = "select  x.doubled(1), /* é */ doubled(\n a -- first\n+b) as\tc\nfrom t"
     assert expand(sql, macros) == "select  x.doubled(1), /* é */ ((a + b) * 2)\n\n as\tc\nfrom t"
@@ -86,6 +112,13 @@ def test_comments_and_layout_of_a_body_make_no_difference():
             "m(t, c) AS TABLE SELECT x.c FROM t AS x, `a-b.c.d` WHERE x.s = 'it\\'s' # why\n LIMIT 1",
             "SELECT * FROM m(my-project.raw.t, `a b`)",
             "SELECT * FROM (SELECT x.`a b` FROM my-project.raw.t AS x, `a-b.c.d` WHERE x.s = 'it\\'s' LIMIT 1) AS m",
+        ),
+        ("m(x) AS transform(a, i -> x)", "SELECT m(i)", "SELECT transform(a, i_macro_1 -> i)"),
+        ("m(x) AS a.list_apply(i -> x)", "SELECT m(i)", "SELECT (a.list_apply(i_macro_1 -> i))"),
+        (
+            "m(t, c) AS TABLE SELECT * REPLACE (-c AS c) FROM t",
+            "FROM m(u, a)",
+            "FROM (SELECT * REPLACE(- a AS a) FROM u AS t) AS m",
         ),
         ("m(v) AS v:a.b::string", "SELECT m(t.j) FROM t", "SELECT (t.j:a.b::string) FROM t"),
         ("m(a) AS a >> 1 <= 2e-1", "SELECT m(b) FROM ??? t", "SELECT (b >> 1 <= 2e-1) FROM ??? t"),
@@ -112,6 +145,7 @@ def test_a_body_keeps_its_own_dialect(macro, sql, expected):
         ("SELECT name_of(id) FROM orders, items", r"as in t\.id"),
         ("SELECT * FROM missing(orders, id)", "after a dot in the macro"),
         ("SELECT name_of((SELECT id FROM items)) FROM orders", r"as in t\.id"),
+        ("SELECT * FROM repeated(orders, n)", 'has a column "n" of its own'),
         ("SELECT name_of(count(*)) FROM orders", "other rows to count"),
         ("WITH users AS (SELECT 1) SELECT greeting(1)", "which a CTE hides"),
         ("SELECT name_of(id) FROM ??? orders", "can parse"),

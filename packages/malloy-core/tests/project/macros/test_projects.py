@@ -12,6 +12,7 @@ MACROS = """-- #(dagster) macros
 CREATE MACRO doubled(x) AS x * 2;
 CREATE MACRO quadrupled(x) AS doubled(doubled(x));
 CREATE MACRO named(who) AS (SELECT 'é "' || u.name FROM users AS u WHERE u.id = who);
+CREATE MACRO address() AS 'Street\n\nTown';
 CREATE MACRO large(model, low) AS TABLE SELECT * FROM model AS m WHERE m.amount > low;
 """
 FILES = {
@@ -99,6 +100,8 @@ def test_a_line_after_a_call_keeps_its_number(load, compiler_for):
         ("x.malloy", "run: duckdb.table('t') -> {\nselect: a is large!(b, c) }", "x.malloy:2:14: .* SQL block"),
         ("x.sql", "-- #(dagster) macros\n\nCREATE MACRO doubled() AS 1", "x.sql:3: .* also defined"),
         ("x.sql", "-- #(dagster)\n-- #(dagster) assert { a='1) OR (2' }\nSELECT 1", 'x.sql:2: In assert "a": .* one SQL condition'),
+        ("x.sql", "-- #(dagster) assert { a='COLUMNS(*) > 1' }\nSELECT 1", "Name each column"),
+        ("x.sql", "-- #(dagster)\nSELECT address()\nFROM x", "x.sql:.* reads itself"),
         ("x.sql", "-- #(dagster) assert { a='sum(b) > 1' }\nSELECT 1", "Use assert_empty"),
         ("x.sql", "-- #(dagster) assert_empty { a='larg(1)' }\nSELECT 1", 'Did you mean "large"'),
         ("x.sql", "-- #(dagster) assert_empty { a='large(x, 1)' }\nSELECT 1", "2 more, and takes 1"),

@@ -35,7 +35,7 @@ def _assertions(
     for name, written in (*tags.assert_.items(), *tags.assert_empty.items()):
         line, is_call = _line_of(name, text, item), name in tags.assert_empty
         try:
-            given = read_sql(SELECT + written, dialects_for(connection))
+            given = read_sql(SELECT + written, dialects_for(connection), templates)
             sql = _call(given, templates) if is_call else f"{_ROWS}{_condition(given)})"
             sql = expand(sql, templates, connection)
             if redact(sql) != sql:
@@ -97,6 +97,8 @@ def _on_one_row(name: str, rows: str, connection: str) -> Assertion | None:
     own = list(tree.walk(prune=lambda node: isinstance(node, exp.Query)))
     if any(isinstance(node, exp.AggFunc | exp.Window) for node in own):
         raise CallError("A condition sees one row, and this one sees many. Use assert_empty.", 0)
+    if any(isinstance(node, exp.Columns) for node in own):
+        raise CallError("COLUMNS(…) makes many conditions of one. Name each column.", 0)
     firsts = [node.parts[0] for node in own if isinstance(node, exp.Column)]
     if tree.find(exp.Query) or any(each.name.casefold() == "checked" for each in firsts):
         return None

@@ -38,7 +38,8 @@ class CallError(ValueError):
 def expand(sql: str, templates: Mapping[str, Template], connection: str = "") -> str:
     """Return a query with its calls expanded, and with as many lines. Raises `CallError`."""
     folded = sql.casefold()
-    read = any(name in folded for name in templates) and read_sql(sql, dialects_for(connection))
+    is_named = any(name in folded for name in templates)
+    read = is_named and read_sql(sql, dialects_for(connection), templates)
     return edited(sql, Calls(read, templates).edits()) if read else sql
 
 
@@ -160,8 +161,8 @@ class Calls:
         if slot.role == "column":
             if len(words) > 1 or not words[0].name:
                 raise RefusedError(
-                    f'uses "{parameter}" after a dot, so its argument must be the name of a '
-                    f"column, and not {one_line(words)}."
+                    f'uses "{parameter}" where only a name can stand, as after a dot, so its '
+                    f"argument must be the name of a column, and not {one_line(words)}."
                 )
             return words[0].text
         text = one_line(self._expanded(part, prefixes, depth))

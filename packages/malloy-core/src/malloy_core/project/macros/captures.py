@@ -50,6 +50,8 @@ def owner_of(
         bare = nested
     elif macro.is_table and any(each.role == "table" for each in template.slots.values()):
         hidden = [each for each in bare if each.name.casefold() in slot.aliases]
+        if taken := next((each for each in bare if each.name.casefold() in slot.computed), None):
+            raise RefusedError(f'has a column "{taken.name}" of its own. Rename that in the macro.')
         if not (bare and (around or slot.depth > 1 or (hidden and not slot.table))):
             return Owner(tuple(map(start_of, hidden)))
         advice = " If that table is the macro's, write the parameter after a dot in the macro."

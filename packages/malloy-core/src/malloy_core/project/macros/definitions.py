@@ -4,7 +4,7 @@ sqlglot knows the statement only for DuckDB, so its header is read from the word
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
@@ -12,12 +12,27 @@ from itertools import groupby
 from sqlglot import Dialect, exp
 
 from malloy_core.errors import ModelError, Problem
-from malloy_core.project.macros.words import Word, closing, one_line, words_of
-from malloy_core.project.sql_blocks import dialects_for, parse
+from malloy_core.project.macros.words import (
+    Word,
+    closing,
+    known_functions,
+    one_line,
+    tree_of,
+    words_of,
+)
+from malloy_core.project.sql_blocks import dialects_for
+from malloy_core.project.sql_headers import header_of
 
 SELECT = "SELECT "
 """Makes a query of an expression, for sqlglot."""
 _PLAIN_NAME = re.compile(r"[^\W\d]\w*")
+_STANDARD = re.compile(
+    "abs|array_agg|avg|cast|ceil(ing)?|coalesce|concat|count|cume_dist|date_trunc|(dense_|percent_)?"
+    "rank|exp|extract|(first|last|nth)_value|floor|greatest|lag|lead|least|length|ln|log|lower|"
+    "[lr]pad|[lr]?trim|max|min|mod|ntile|nullif|position|power|round|row_number|sign|sqrt|stddev|"
+    "string_agg|substr(ing)?|sum|try_cast|upper|variance"
+)
+"""The functions that a reader expects of any database. An expression may replace any other."""
 _USAGE = (
     "Write CREATE MACRO name(a, b) AS expression; or CREATE MACRO name(a, b) AS TABLE SELECT …;"
 )
@@ -47,13 +62,14 @@ class Macro:
         return ModelError([Problem(f'The macro "{self.name}" {message}', self.file, self.line)])
 
 
-def read_macros(file: str, text: str) -> list[Macro]:
+def read_macros(file: str, text: str, names: Collection[str]) -> list[Macro]:
     """Return a file's macros. The manifest knows no dialect, so the first that reads all serves."""
-    faults = []
+    end = header.end if (header := header_of(text)) else 0
+    text, faults = "\n" * text.count("\n", 0, end) + text[end:], []
     for dialect in dialects_for(""):
         if (words := words_of(text, dialect)) is not None:
             try:
-                return [_macro(file, text, each, dialect) for each in _statements(words)]
+                return [_macro(file, text, each, dialect, names) for each in _statements(words)]
             except ModelError as error:
                 faults.append(error)
     unclosed = ModelError([Problem("A quote or a comment in this file is not closed.", file)])
@@ -65,7 +81,7 @@ def _statements(words: Sequence[Word]) -> Iterator[list[Word]]:
     return (list(each) for ends, each in groupby(words, lambda word: word.text == ";") if not ends)
 
 
-def _macro(file: str, text: str, words: list[Word], dialect: str) -> Macro:
+def _macro(file: str, text: str, words: list[Word], dialect: str, names: Collection[str]) -> Macro:
     line = text.count("\n", 0, words[0].start) + 1
 
     def error(message: str, word: Word = words[0]) -> ModelError:
@@ -86,22 +102,21 @@ def _macro(file: str, text: str, words: list[Word], dialect: str) -> Macro:
             raise error(f'"{each}" is not a plain name, with no quotes, type or default. {_USAGE}')
     if len({each.casefold() for each in parameters}) < len(parameters):
         raise error(f'The macro "{name}" has two parameters of one name. Rename one.')
-    if name.upper() in _built_in_names():
-        raise error(
-            f'"{name}" is a keyword or a built-in function of a database. Rename the macro.'
-        )
+    is_table = said[first : first + 1] == ["table"]
+    is_function = name.upper() in known_functions() if is_table else _STANDARD.fullmatch(said[at])
+    if is_function or name.upper() in _keywords():
+        raise error(f'"{name}" is a keyword or a built-in function of SQL. Rename the macro.')
     for index in range(first, len(words) - 1):
         if said[index] == "create" and said[index + 1] in ("macro", "or"):
             raise error("End the macro above this one with a semicolon.", words[index])
 
-    is_table = said[first : first + 1] == ["table"]
     body = one_line(words[first + is_table :])
     macro = Macro(
         name, parameters, is_table, body if is_table else SELECT + body, dialect, file, line
     )
-    if is_table and not parse(body, dialect):
+    if is_table and not tree_of(body, dialect, names):
         raise macro.error("has a body that cannot be parsed as a query. Check its SQL.")
-    if not (is_table or expression_of(parse(macro.query, dialect))):
+    if not (is_table or expression_of(tree_of(macro.query, dialect, names))):
         raise macro.error(
             "has a body that cannot be parsed as one expression. Check its SQL. A macro that "
             "returns rows is written AS TABLE SELECT …, and a subquery needs parentheses."
@@ -117,11 +132,10 @@ def expression_of(query: exp.Query | None) -> exp.Expr | None:
 
 
 @cache
-def _built_in_names() -> frozenset[str]:
+def _keywords() -> frozenset[str]:
     """Those of every database, so that a macro means the same on all of them."""
     names: set[str] = set()
     for dialect in map(Dialect.get_or_raise, dialects_for("")):
-        parser = dialect.parser_class
-        names.update(parser.FUNCTIONS, parser.FUNCTION_PARSERS, parser.NO_PAREN_FUNCTION_PARSERS)
+        names.update(dialect.parser_class.NO_PAREN_FUNCTION_PARSERS)
         names.update(dialect.tokenizer_class.KEYWORDS)
     return frozenset(names)

@@ -1,6 +1,6 @@
 """A project's macros, each with the calls in its own body expanded."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from graphlib import CycleError, TopologicalSorter
 
 from malloy_core.project.graph import edited
@@ -15,15 +15,17 @@ from malloy_core.project.macros.templates import (
 )
 from malloy_core.project.macros.words import Sql, read_sql
 from malloy_core.project.sql_blocks import dialects_for
+from malloy_core.project.sql_headers import macro_names
 
 
 def templates_in(files: Mapping[str, str]) -> dict[str, Template]:
     """Return the macros in some files' texts, by name in lower case, or raise their first fault."""
     macros: dict[str, Macro] = {}
-    for macro in (each for file in sorted(files) for each in read_macros(file, files[file])):
+    names = macro_names(files)
+    for macro in (each for file in sorted(files) for each in read_macros(file, files[file], names)):
         if (first := macros.setdefault(macro.name.casefold(), macro)) is not macro:
             raise macro.error(f"is also defined at {first.place}. Rename one.")
-    bodies = {name: _body(macro, macro.query) for name, macro in macros.items()}
+    bodies = {name: _body(macro, macro.query, macros) for name, macro in macros.items()}
     called = {name: call_starts(body.words, macros).values() for name, body in bodies.items()}
     try:
         order = list(TopologicalSorter(called).static_order())
@@ -38,7 +40,7 @@ def templates_in(files: Mapping[str, str]) -> dict[str, Template]:
 
 
 def _template(macro: Macro, written: Sql, others: Mapping[str, Template]) -> Template:
-    body = _body(macro, with_stand_ins(macro, written))
+    body = _body(macro, with_stand_ins(macro, written), others)
     try:
         return template_of(macro, _body(macro, edited(body.text, Calls(body, others).edits())))
     except CallError as error:
@@ -46,10 +48,10 @@ def _template(macro: Macro, written: Sql, others: Mapping[str, Template]) -> Tem
         raise macro.error(f"cannot be expanded. {said}") from None
 
 
-def _body(macro: Macro, query: str) -> Sql:
+def _body(macro: Macro, query: str, macros: Collection[str] = ()) -> Sql:
     if len(query) > MAX_EXPANSION:
         raise macro.error(TOO_LARGE)
-    body = read_sql(query, [macro.dialect, *dialects_for("")])
+    body = read_sql(query, [macro.dialect, *dialects_for("")], macros)
     if body is None or body.tree is None:
         raise macro.error(
             "uses a parameter where none can stand. A parameter stands for an expression, a table, "

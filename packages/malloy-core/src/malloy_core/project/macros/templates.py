@@ -11,7 +11,7 @@ from sqlglot import exp
 from malloy_core.project.macros.definitions import Macro
 from malloy_core.project.macros.scopes import only_name, tables_around
 from malloy_core.project.macros.words import Sql, Word, is_enclosed, one_line, start_of
-from malloy_core.project.sql_blocks import is_cte
+from malloy_core.project.sql_blocks import is_cte, meant, qualifiers
 
 MAX_EXPANSION = 100_000
 """Characters, for one call. Macros that call each other can double in size at every step."""
@@ -32,6 +32,8 @@ class Slot:
     """What qualifies the columns of the nearest, if it reads one table."""
     aliases: frozenset[str] = frozenset()
     """The names that it gives to other values."""
+    computed: frozenset[str] = frozenset()
+    """Those that the CTEs and subqueries in its FROM give, which no qualifier gets past."""
 
 
 @dataclass(frozen=True)
@@ -77,8 +79,15 @@ def with_stand_ins(macro: Macro, body: Sql) -> str:
     numbers = {name.casefold(): number for number, name in enumerate(macro.parameters)}
     own = {each.name.casefold() for each in body.tree.find_all(exp.TableAlias)}
     tables = {each.name.casefold() for each in body.tree.find_all(exp.Table) if not each.alias}
+    bare = (each for each in body.tree.find_all(exp.Table) if not (each.alias or each.db))
+    given = {each.name.casefold() for each in bare if not is_cte(each.name, each)}
     lambdas = _lambda_words(body)
+    # A table may be given an alias, and `raw.users.id` would then mean the caller's table.
+    schemas = [span for table in body.tree.find_all(exp.Table) for span in qualifiers(table)]
     for at, word in enumerate(body.words):
+        if any(start <= word.start < end for start, end in schemas):
+            words[at] = word._replace(text="")
+            continue
         if (number := numbers.get(word.text.casefold())) is None or word.start in lambdas:
             continue
         node, text = names.get(word.start), f"_parameter_{number}_"
@@ -89,13 +98,14 @@ def with_stand_ins(macro: Macro, body: Sql) -> str:
             text += "" if table.alias else f" AS {word.text}"
         elif _is_qualifier(node):
             is_use = word.name not in own | tables
+        elif _is_whole_name(node):  # Such as the row in `to_json(model) FROM model`.
+            is_use = word.name not in given
         else:
             is_label = (
                 isinstance(node.parent, exp.PropertyEQ | exp.Kwarg) and node.arg_key == "this"
             )
-            is_use = not (
-                is_label or node.arg_key == "alias" or isinstance(node.parent, exp.TableAlias)
-            )
+            is_new = node.arg_key == "alias" or isinstance(node.parent, exp.TableAlias)
+            is_use = _takes_only_a_name(node) or not (is_label or is_new)
         if is_use:
             words[at] = word._replace(text=text)
     return one_line(words)
@@ -121,27 +131,46 @@ def template_of(macro: Macro, body: Sql) -> Template:
 
 
 def _slot(parameter: int, node: exp.Identifier | None, after_dot: bool, body: Sql) -> Slot:
-    if after_dot or (node and node.arg_key == "using"):
+    if after_dot or (node and _takes_only_a_name(node)):
         return Slot(parameter, "column")
     if node and isinstance(node.parent, exp.Table):
         return Slot(parameter, "table")
     around = list(tables_around(node)) if node else []
     select = node.parent_select if node else None
     table = only_name(around[0]) if around else None
-    aliases = frozenset(
-        each.alias.casefold()
-        for each in (select.selects if select else ())
-        if isinstance(each, exp.Alias) and each.this.name != f"_parameter_{parameter}_"
-    )
-    return Slot(
-        parameter, "expression", len(around), table.sql(body.dialect) if table else "", aliases
-    )
+    aliases = frozenset(_aliases(select, parameter))
+    inner = (meant(item) for item in (around[0] if around else ()))
+    computed = frozenset(name for each in inner for name in _computed(each, parameter))
+    qualifier = table.sql(body.dialect) if table else ""
+    return Slot(parameter, "expression", len(around), qualifier, aliases, computed)
+
+
+def _aliases(query: exp.Expr | None, parameter: int) -> Iterator[str]:
+    """Yield the names that a query gives to values other than a parameter."""
+    for each in query.selects if isinstance(query, exp.Query) else ():
+        if isinstance(each, exp.Alias) and each.this.name != f"_parameter_{parameter}_":
+            yield each.alias.casefold()
+
+
+def _computed(source: exp.Expr, parameter: int) -> set[str]:
+    """Return those of a source in FROM, and of all that it reads."""
+    names, waiting, seen = set[str](), [source], set()
+    while waiting:
+        if id(query := waiting.pop()) not in seen:
+            seen.add(id(query))
+            names.update(
+                n for each in query.find_all(exp.Select) for n in _aliases(each, parameter)
+            )
+            waiting += map(meant, query.find_all(exp.Table))
+    return names
 
 
 def _bound(body: Sql, names: Mapping[int, exp.Identifier]) -> Iterator[tuple[int, str]]:
     assert body.tree is not None
     tables = [each for each in body.tree.find_all(exp.Table) if not each.alias]
     own = {each.name.casefold() for each in (*body.tree.find_all(exp.TableAlias), *tables)}
+    # In `count(u) FROM users AS u`, the alias is a value too.
+    rows = {each.name.casefold() for each in body.tree.find_all(exp.TableAlias) if _is_row(each)}
     yield from ((start, "") for start in _lambda_words(body) if start is not None)
     for word in body.words:
         if (node := names.get(word.start)) is None or node.name.casefold() not in own:
@@ -151,7 +180,11 @@ def _bound(body: Sql, names: Mapping[int, exp.Identifier]) -> Iterator[tuple[int
                 yield word.start, ""
             elif not table.alias:
                 yield word.start, f"{word.text} AS "
-        elif _is_qualifier(node) or (isinstance(table, exp.TableAlias) and node.arg_key == "this"):
+        elif (
+            _is_qualifier(node)
+            or (isinstance(table, exp.TableAlias) and node.arg_key == "this")
+            or (_is_whole_name(node) and word.name in rows)
+        ):
             yield word.start, ""
 
 
@@ -161,15 +194,43 @@ def _names_in(tree: exp.Query) -> dict[int, exp.Identifier]:
 
 
 def _lambda_words(body: Sql) -> set[int | None]:
-    """Return the start of each parameter of a lambda, and of each use of one."""
+    """Return the start of each variable of a lambda or list comprehension, and of its uses."""
     assert body.tree is not None
-    return {
-        start_of(name)
-        for function in body.tree.find_all(exp.Lambda)
-        for name in function.find_all(exp.Identifier)
-        if name.name.casefold() in {each.name.casefold() for each in function.expressions}
-        and not (isinstance(name.parent, exp.Column) and name.parent.parts[0] is not name)
-    }
+    found = set()
+    for function in body.tree.find_all(exp.Lambda, exp.Comprehension):
+        variables = function.expressions or [function.expression, function.args.get("position")]
+        own = {each.name.casefold() for each in variables if each}
+        found |= {
+            start_of(name)
+            for part in function.iter_expressions()
+            if part.arg_key != "iterator"
+            for name in part.find_all(exp.Identifier)
+            if name.name.casefold() in own
+            and not (isinstance(name.parent, exp.Column) and name.parent.parts[0] is not name)
+        }
+    return found
+
+
+def _is_whole_name(name: exp.Identifier) -> bool:
+    return isinstance(name.parent, exp.Column) and not name.parent.table
+
+
+def _is_row(alias: exp.TableAlias) -> bool:
+    """Whether its bare name is taken for it, rather than for a column of the same name."""
+    given = {each.name.casefold() for each in alias.columns}
+    given.update(_aliases(alias.parent and meant(alias.parent), -1))
+    return not isinstance(alias.parent, exp.CTE) and alias.name.casefold() not in given
+
+
+def _takes_only_a_name(name: exp.Identifier) -> bool:
+    """Whether it is in USING (…), names a window, or is the column of `* REPLACE (… AS name)`."""
+    above = name.parent
+    is_window = isinstance(above, exp.Window) and (
+        name.arg_key == "alias" or above.arg_key == "windows"
+    )
+    return (
+        name.arg_key == "using" or is_window or (above is not None and above.arg_key == "replace")
+    )
 
 
 def _is_qualifier(name: exp.Identifier) -> bool:

@@ -1,20 +1,25 @@
 """SQL as words that can be replaced, and written again on one line with no comments."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import sqlglot
-from sqlglot import exp
+from sqlglot import Dialect, exp
 from sqlglot.errors import SqlglotError
 
-from malloy_core.project.sql_blocks import parse
+from malloy_core.project.sql_blocks import dialects_for, parse
 
 _NAME = re.compile(r'[^\W\d][\w$]*|".+"|`.+`', re.DOTALL)
 _GIVEN = re.compile(r"\$(?=(WATERMARK|PARTITION_[A-Z]+)(?![\w$]))")
 """To some dialects, `$A … $B` would be a quoted text."""
 _OPERATOR = re.compile(r"[-+*/%=<>]|[<>!]=|<>|\|\|")
 _OPERAND_EDGE = re.compile(r"[\w'\"`()\[\]]")
+_CALL = re.compile(r"\b\w+(?=\s*\()")
+_TAKES_A_LAMBDA = re.compile(
+    r"(^|_)(transform|filter|apply|reduce|aggregate|match|sort|zip_with|columns)(_|$)|^regexp"
+)
 _BEFORE_BRACKETS = re.compile(
     "and|as|by|distinct|else|exists|filter|from|having|in|join|not|on|or|over|select|then|"
     "using|values|when|where"
@@ -43,14 +48,60 @@ class Sql(NamedTuple):
     dialect: str
 
 
-def read_sql(text: str, dialects: Sequence[str]) -> Sql | None:
+def read_sql(text: str, dialects: Sequence[str], macros: Collection[str] = ()) -> Sql | None:
     """Read a query in the first dialect that can parse it, or else that can split it into words."""
-    plain = _GIVEN.sub("_", text)
-    parsing = next((each for each in dialects if parse(plain, each)), None)
+    parsed = ((tree, each) for each in dialects if (tree := tree_of(text, each, macros)))
+    tree, parsing = next(parsed, (None, ""))
     for dialect in [parsing] if parsing else dialects:
         if (words := words_of(text, dialect)) is not None:
-            return Sql(text, words, parse(plain, dialect), dialect)
+            return Sql(text, words, tree, dialect)
     return None
+
+
+def tree_of(text: str, dialect: str, macros: Collection[str]) -> exp.Query | None:
+    """Parse a query so that each call of a macro is `Anonymous`, and each `Lambda` is one."""
+
+    def masked(call: re.Match[str]) -> str:
+        is_mistaken = call[0].casefold() in macros and call[0].upper() in known_functions()
+        return "_" * len(call[0]) if is_mistaken else call[0]
+
+    plain = _GIVEN.sub("_", text)
+    tree = parse(code := _CALL.sub(masked, plain), dialect)
+    if tree is None or (code == plain and "->" not in code):
+        return tree
+    tree = tree.copy()
+    for call in tree.find_all(exp.Anonymous):
+        if not call.name.strip("_") and (start := start_of(call)) is not None:
+            call.set("this", text[start : start + len(call.name)])
+    for arrow in list(tree.find_all(exp.Lambda)):
+        if _reads_json(arrow, macros):
+            name = arrow.expressions[0].name
+            read = exp.JSONExtract(this=arrow.expressions[0], expression=arrow.this)
+            for each in list(arrow.replace(read).find_all(exp.Identifier)):
+                if each.name == name and not isinstance(each.parent, exp.Column):
+                    each.replace(exp.Column(this=each.copy()))
+    return tree
+
+
+def _reads_json(arrow: exp.Lambda, macros: Collection[str]) -> bool:
+    """To sqlglot, any argument `a -> b` is a lambda, even that of `jsonb_typeof(data -> 'id')`."""
+    call = arrow.parent
+    if arrow.args.get("colon") or len(arrow.expressions) > 1 or not isinstance(call, exp.Func):
+        return False
+    name = (call.name if isinstance(call, exp.Anonymous) else call.sql_name()).casefold()
+    if name in macros:  # It may pass a lambda on, and a lambda uses its parameter.
+        used = {each.name for each in arrow.this.find_all(exp.Identifier)}
+        return arrow.expressions[0].name not in used
+    has_list = name == "columns" or isinstance(call.parent, exp.Dot)  # As in `a.list_filter(…)`.
+    first: exp.Expr = next(call.iter_expressions())
+    return (first is arrow and not has_list) or not _TAKES_A_LAMBDA.search(name)
+
+
+@cache
+def known_functions() -> frozenset[str]:
+    """Return, in upper case, those that sqlglot knows of any database."""
+    parsers = (Dialect.get_or_raise(each).parser_class for each in dialects_for(""))
+    return frozenset(name for each in parsers for name in (*each.FUNCTIONS, *each.FUNCTION_PARSERS))
 
 
 def words_of(text: str, dialect: str) -> list[Word] | None:

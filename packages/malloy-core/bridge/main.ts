@@ -11,6 +11,7 @@ import "./corrections/negative-numbers.ts";
 import "./corrections/nest-order.ts";
 import "./corrections/nested-index.ts";
 import "./corrections/nested-joins.ts";
+import "./corrections/null-order.ts";
 import "./corrections/parentheses.ts";
 import "./corrections/refined-order.ts";
 import "./corrections/row-keys.ts";

@@ -6,10 +6,10 @@ const STACKS: Record<string, string[] | undefined> = {
   // `string-agg` copies the filter that `unmatched-rows` gives an aggregate.
   calculateSymmetricAggregates: ["unmatched-rows", "joined-count", "string-agg", "nest-rows"],
   expandFields: ["nested-index", "result-fields"],
-  exprToSQL: ["measure-rewrites", "negative-numbers", "parentheses", "group-sets"],
+  exprToSQL: ["measure-rewrites", "negative-numbers", "parentheses", "group-sets", "null-order"],
   // `empty-totals` adds columns even where `group-sets` does not call Malloy's method.
   generateDepthNFields: ["group-sets", "empty-totals"],
-  generateSQLHavingLimit: ["group-sets", "having"],
+  generateSQLHavingLimit: ["null-order", "group-sets", "having"],
   // `having` hides some of a level's conditions from what it wraps.
   generateStage0Fields: ["empty-totals", "having"],
   getPropsExpression: [

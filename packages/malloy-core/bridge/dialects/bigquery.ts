@@ -1,5 +1,6 @@
 import { type Dialect, StandardSQLDialect } from "@malloydata/malloy";
 import { withExactSums } from "../corrections/exact-sums.ts";
+import { withNullsLast } from "../corrections/null-order.ts";
 import type { Members } from "../levels/empty-totals.ts";
 import { addOperand, DOUBLE, isWhole, type NumberType } from "../numbers/types.ts";
 
@@ -8,6 +9,10 @@ export class BigQuery extends withExactSums(StandardSQLDialect) {
     // Across a fan-out, an average stays a float. A NUMERIC would keep only nine of its places.
     if (expr.node === "aggregate" && expr.function === "avg") addOperand(expr, DOUBLE);
     return super.exprToSQL(info, expr);
+  }
+
+  override sqlOrderBy(...[terms, place]: Parameters<Dialect["sqlOrderBy"]>) {
+    return super.sqlOrderBy(place === "query" ? terms : withNullsLast(this, terms), place);
   }
 
   emptyList = "[]";

@@ -153,19 +153,19 @@ def test_a_filter_may_be_what_lets_the_key_or_watermark_be_parsed(project, reque
     queries = "".join(incremental(name, LATE, query) for name, query in cases.items())
     project.write(queries, sources=SOURCES.replace("join_types", "sql_functions"))
     project.build()
+    before = project.sql(f"SELECT id, d {rows} ORDER BY 1")
     for change in CHANGES[:3]:
         project.sql(change)
-    log = project.build().log.splitlines()
+    built = project.attempt()
     wanted = project.sql(f"SELECT id, d {rows} ORDER BY 1")
     has_try = "duckdb" in request.node.name
+    assert built.tables == (sorted(cases) if has_try else ["remedied"])
+    assert built.error.count("make that value null") == len(cases) - len(built.tables)
+    assert ("of_key: Some input rows" in built.log) == has_try
+    assert "remedied: Some input rows" not in built.log
     for name in cases:
-        said = "".join(line for line in log if f"{name}: Some input rows" in line)
-        is_stale = not has_try and name != "remedied"
-        if not (has_try and name == "of_join"):  # DuckDB skips a join that gives no column.
-            assert ("The database said" in said) == (name != "remedied"), name
-        assert ("were NOT removed" in said) == is_stale, name
         stored = project.sql(f"SELECT id, d FROM SCHEMA.{name} ORDER BY 1")
-        assert stored == sorted(wanted + [(2, 2)] * is_stale), name
+        assert stored == (wanted if name in built.tables else before), name
 
 
 def test_a_row_that_leaves_a_join_or_a_guarded_cast_is_removed(project):

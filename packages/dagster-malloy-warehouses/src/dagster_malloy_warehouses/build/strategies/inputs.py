@@ -12,11 +12,15 @@ from dagster_malloy_warehouses.syntax import select_from
 from malloy_core.compile.types import CompiledQuery
 from malloy_core.errors import DatabaseError
 
-_UNREADABLE = "Some input rows that the filters leave out cannot be parsed"
-_SKIPPED = f"{_UNREADABLE}. A stored row stays if its key or watermark has become unreadable."
-_STALE = (
-    f"{_UNREADABLE}, so stored rows that no longer pass a filter were NOT removed. With CASE or "
-    "pick, make the key, watermark or join column null for such rows. Then run a full refresh."
+_SKIPPED = (
+    "Some input rows that the filters leave out cannot be parsed. A stored row stays if its key or "
+    "watermark has become unreadable."
+)
+_REFUSED = (
+    "The run could not read the input rows that the query's filters leave out, so it cannot tell "
+    "which stored rows have stopped passing them. The table was left alone. If a filter is what "
+    "lets the key, the watermark or a join's column be parsed, make that value null for the other "
+    "rows, as in `CASE WHEN t <> '' THEN CAST(t AS date) END`, or with `pick`."
 )
 
 
@@ -42,8 +46,8 @@ class Inputs:
     ) -> Iterator[str]:
         """Hold what `find` makes of `changes`, though a filter may be what lets columns be parsed.
 
-        If it fails, those get null where they cannot be computed. If the database has no way to
-        say that, the filters stay. Either way a note tells what the run cannot find.
+        If it fails, those get null where they cannot be computed, and a note says so. If the
+        database has no way to say that, the run is refused, since it would keep outdated rows.
         """
         with ExitStack() as held:
             try:
@@ -54,16 +58,16 @@ class Inputs:
                 sql = with_nulls_for_errors(self.changes.sql, self.database.dialect, names)
                 if type(error) is not DatabaseError or not sql:
                     raise
-                try:  # Where the SQL is the same, this shows whether the failure was by chance.
-                    found = held.enter_context(find(self._with_changes(sql)))
-                    note = _SKIPPED if sql != self.changes.sql else "A statement was run again."
-                except DatabaseError:
-                    found, note = held.enter_context(find(self._with_changes(""))), _STALE
-                notes.append(f"{note} The database said: {error.args[0].splitlines()[0]}")
+                said = f"The database said: {error.args[0].splitlines()[0]}"
+                if sql == self.changes.sql:
+                    raise DatabaseError(f"{_REFUSED} {said}") from error
+                tried = replace(self, changes=structs.replace(self.changes, sql=sql))
+                try:
+                    found = held.enter_context(find(tried))
+                except DatabaseError as again:
+                    raise DatabaseError(f"{_REFUSED} {said}") from again
+                notes.append(f"{_SKIPPED} {said}")
             yield found
-
-    def _with_changes(self, sql: str) -> "Inputs":
-        return replace(self, changes=structs.replace(self.changes, sql=sql))
 
     @contextmanager
     def keys(self, adapter: Adapter, target: Target, names: Sequence[str]) -> Iterator[str]:

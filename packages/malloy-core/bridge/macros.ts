@@ -67,5 +67,5 @@ patch(ExprFunc, "getPropsExpression", function (translate, space, ...rest) {
     return e.node === "stringLiteral" ? e : { node: "()", e };
   });
   const src = parts.filter((_, at) => at % 2 === 0);
-  return { ...translated, value: { node: "genericSQLExpr", src, kids: { args } } };
+  return { ...translated, value: { node: "genericSQLExpr" as const, src, kids: { args } } };
 });

@@ -25,7 +25,7 @@ def plain_name(name: str) -> str:
 
 
 def asset_key(parts: Iterable[str]) -> Key:
-    """Return the key with these parts."""
+    """Return the key with these parts. A lone part that Dagster reserves gets a `_`."""
     path = [plain_name(part) for part in parts]
     return (f"{path[0]}_",) if len(path) == 1 and path[0] in _RESERVED else tuple(path)
 

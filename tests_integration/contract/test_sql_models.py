@@ -134,6 +134,16 @@ def test_a_sql_model_is_partitioned_and_built_in_an_environment(warehouse):
     assert warehouse.rows("big", "amount") == [(5,), (10,), (20,)]
 
 
+def test_a_stated_model_is_read_where_the_database_takes_no_cte_for_it(warehouse):
+    sql = """-- #(dagster) deps=[big]
+        WITH ~Big AS (SELECT * FROM SCHEMA.orders) SELECT COUNT(*) AS ~n FROM big"""
+    write(
+        warehouse, {"n.sql": sql, "big.sql": "-- #(dagster) table=t\nSELECT * FROM SCHEMA.orders"}
+    )
+    assert warehouse.run(load(warehouse)).error == ""
+    assert warehouse.rows("n") == [(3,)]
+
+
 def test_a_sql_model_runs_under_a_unit_test(warehouse):
     tests = """
         - name: passes

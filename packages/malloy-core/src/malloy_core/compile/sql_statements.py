@@ -138,15 +138,22 @@ class SqlProgram(Program):
             elif item.sql.unparsed is not None:
                 # Only the database can tell where the name means a table, so a CTE gives it that.
                 dialect = self.workspace.dialect(node.runs_on or "")
-                is_plain = other.name.isascii() and other.name.isidentifier()
-                name = quote(other.name, dialect)
-                if as_quoted := re.search(re.escape(name), text[item.body[0] :], re.IGNORECASE):
-                    name = as_quoted[0]  # It may be a keyword.
-                elif is_plain:
-                    name = other.name
+                name = _as_written(other.name, text[item.body[0] :], dialect)
                 stated[other] = f"{name} AS (SELECT * FROM {self._relation(other)} AS kept)"
         sql = edited(text, edits, item.body)
         return _beneath(", ".join(stated.values()), sql) if stated else sql
+
+
+def _as_written(name: str, sql: str, dialect: str) -> str:
+    """Spell a model's name as some SQL does. It may be a keyword, and quotes keep its case."""
+    quoted = quote(name, dialect)
+    if quoted in sql:
+        return quoted
+    bare = rf"(?<![\w\"`]){re.escape(name)}\b"
+    if name.isascii() and name.isidentifier() and re.search(bare, sql, re.IGNORECASE):
+        return name
+    in_other_case = re.search(re.escape(quoted), sql, re.IGNORECASE)
+    return in_other_case[0] if in_other_case else quoted
 
 
 def _beneath(ctes: str, sql: str) -> str:

@@ -54,6 +54,9 @@ def sql_uses(sql: str, dialect: str, lookup: Lookup) -> tuple[Relation, set[Use]
     for name in tree.find_all(exp.Identifier):  # So that no dialect's rules of case come in.
         name.set("this", name.name.lower())
         name.set("quoted", True)
+    for call in list(tree.find_all(exp.Dot)):  # sqlglot sees no column in `price.round(2)`.
+        if isinstance(call.expression, exp.Func):
+            _restore_columns(call.this)
     for column in tree.find_all(exp.Column):
         column.meta["written"] = True
     stars = (star.args.get(key) or () for star in tree.find_all(exp.Star) for key in star.arg_types)
@@ -74,6 +77,18 @@ def sql_uses(sql: str, dialect: str, lookup: Lookup) -> tuple[Relation, set[Use]
     except (SqlglotError, RecursionError):
         return None
     return result, named.union(*(t.values(name) for t in tables.values() for name in left_out))
+
+
+def _restore_columns(node: exp.Expr) -> None:
+    """Make columns of the bare names in an expression. After a dot, a name is a member's."""
+    is_member = isinstance(node, exp.Dot) and isinstance(node.expression, exp.Identifier)
+    if isinstance(node, exp.Identifier):
+        node.replace(exp.Column(this=node.copy()))
+    elif is_member and isinstance(node.this, exp.Identifier):
+        node.replace(exp.Column(this=node.expression.copy(), table=node.this.copy()))
+    elif not isinstance(node, exp.Column | exp.Query | exp.DataType):
+        for child in [node.this] if is_member else list(node.iter_expressions()):
+            _restore_columns(child)
 
 
 def _table(table: Use, columns: Sequence[str]) -> Relation:
@@ -112,7 +127,8 @@ class _Tracer:
                 found = self._select(query, self._scopes[id(query)])
             else:
                 raise SqlglotError(f"{query.key} is not a query")
-            if query.args.get("limit") and (order := query.args.get("order")):
+            is_cut = query.args.get("limit") or query.args.get("offset")
+            if is_cut and (order := query.args.get("order")):
                 ranked = self._uses(order, self._scopes[id(query)], found)
                 found.rows |= _serving("filter", ranked)
             self._relations[id(query)] = found

@@ -221,3 +221,78 @@ def test_a_repair_is_guarded_by_blocking_checks_and_can_be_tried_in_an_environme
     assert values(shop, "history", "c takings", "alice") == [("a", 4), ("b", 20)]
     assert (shop.tables(), shop.rows("history")) == (tables, history)
     assert amounts(shop, "kept") == [1, 2, 3]
+
+
+@local
+def test_a_repair_keeps_the_period_in_which_a_purged_source_now_begins(shop):
+    monthly = """
+        #(dagster) refresh=incremental watermark=m
+        query: monthly is sales -> { group_by: m is d.month; aggregate: takings }
+        #(dagster) refresh=incremental watermark=m merge_key=m
+        query: by_key is sales -> { group_by: m is d.month; aggregate: takings }
+        #(dagster) refresh=incremental watermark=d
+        query: rows_ is sales -> { select: d, amount }
+    """
+    later = "(0, 'a', DATE '2023-12-09', 7), (8, 'a', DATE '2024-01-02', 8)"
+    shop.change(f"INSERT INTO {{raw}} VALUES {later}, (9, 'a', DATE '2024-02-09', 9)")
+    shop.write(monthly, sources=SALES)
+    shop.build()
+    shop.change("DELETE FROM {raw} WHERE {id} < 3")
+    error = shop.attempt(run=since("2024-01-02")).error
+    assert error.count("may have lost a part") == 3
+    assert shop.rows("monthly") == shop.rows("by_key")
+    assert [total for _, total in shop.rows("monthly")] == [7, 14, 9]
+    assert amounts(shop, "rows_", "amount") == [7, 1, 2, 8, 3, 9]
+
+
+@local
+def test_the_repair_of_a_joined_table_excuses_no_loss_of_rows(shop):
+    joined = """
+        #(dagster) refresh=incremental watermark=d
+        query: people is db.table('SCHEMA.raw_people') -> { select: c, d }
+        #(dagster) refresh=incremental watermark=d on_change=keep
+        query: joined is sales extend { join_one: people on people.c = c } -> {
+          select: d, amount, came is people.d
+        }
+    """
+    shop.create("raw_people", "c d", "'a', DATE '2024-01-01'")
+    shop.write(joined, sources=SALES)
+    shop.build()
+    shop.change("DELETE FROM {raw} WHERE {id} = 2")
+    assert "would lose 1 of the rows" in shop.attempt(run=since("2024-01-01", "joined")).error
+    assert amounts(shop, "joined", "amount") == [1, 2, 3]
+
+
+@local
+def test_plan_names_the_earliest_row_that_any_run_of_a_wrong_edit_wrote(shop):
+    shop.write(KEPT, sources=SALES)
+    shop.build()
+    shop.edit(*WRONG)
+    shop.build()
+    shop.edit("watermark=d", 'watermark=d lookback="1 day"')
+    shop.build()
+    shop.edit(' lookback="1 day"', "")
+    shop.edit(*reversed(WRONG))
+    assert "not repaired" in shop.plan(run=since("20240101"))["kept"]
+    shop.build(run=since(advised(shop.plan()["kept"])))
+    assert amounts(shop, "kept") == [1, 2, 3]
+
+
+@local
+def test_a_reader_by_local_days_goes_back_to_the_day_on_which_a_repair_began_there(shop):
+    models = """
+        #(dagster) refresh=incremental watermark=t
+        query: events is db.table('SCHEMA.raw_events') -> { select: t, amount }
+        #(dagster) refresh=incremental watermark=d
+        query: local_ is events -> {
+          timezone: 'America/New_York'
+          group_by: d is t::date; aggregate: takings is amount.sum()
+        }
+    """
+    rows = (f"TIMESTAMP '2024-01-0{n} 02:00:00', {n}" for n in (1, 2, 3, 4))
+    shop.create("raw_events", "t amount", *rows)
+    shop.write(models, sources="")
+    shop.build()
+    shop.change(f"UPDATE {shop.schema}.raw_events SET {{amount}} = 20 WHERE {{amount}} = 2")
+    shop.build(run=since("2024-01-02"))
+    assert amounts(shop, "local_") == [1, 20, 3, 4]

@@ -1,13 +1,14 @@
 """A repair that is killed, or overtaken, loses nothing."""
 
 from contextlib import suppress
+from datetime import timedelta
 from itertools import count
 
 import pytest
 
 from dagster_malloy_warehouses.build.mark import read_mark
 from dagster_malloy_warehouses.build.pipeline import stage
-from dagster_malloy_warehouses.build.repairs import as_text, parse_since
+from dagster_malloy_warehouses.build.repairs import as_text, parse_since, unseen
 from dagster_malloy_warehouses.build.strategies import Incremental, OutdatedBuild, Snapshot
 from tests_integration.adapters.queries import build_of, publish, stored
 
@@ -70,3 +71,13 @@ def test_a_repair_that_a_later_run_overtakes_starts_again(database, strategy):
         publish(database.adapter(), build_of(database, "k w n", *WRONG, strategy=strategy))
         with pytest.raises(OutdatedBuild):
             staged.publish()
+
+
+@pytest.mark.databases("duckdb")
+def test_a_reader_hears_of_a_repair_that_took_days_to_compute(database):
+    _, repair = deployed(database, Incremental("w", lookback=9))
+    adapter = database.adapter()
+    with stage(adapter, repair) as staged:
+        read = adapter.now() + timedelta(days=2)
+        adapter.now = lambda: read + timedelta(hours=1)
+        assert unseen(staged.publish().mark.repairs, read, ())

@@ -1,9 +1,11 @@
 import json
 from datetime import date
+from uuid import uuid4
 
+import dagster as dg
 import pytest
 
-from dagster_malloy import MalloyRunConfig
+from dagster_malloy import MalloyResource, MalloyRunConfig
 from dagster_malloy_warehouses.build.repairs import as_text, parse_since
 
 MODELS = """
@@ -88,3 +90,24 @@ def test_in_dagster_since_is_a_time_or_a_number_and_discard_history_names_a_snap
     assert shop.sql("SELECT amount FROM history ORDER BY id") == [(20,), (40,), (10,)]
     assert "in the future" in shop.run(assets, config={"since": "2999-01-01"}).error
     assert "no full refresh" in shop.run(assets, config={"since": 2, "full_refresh": True}).error
+
+
+def test_a_retry_of_a_repair_keeps_the_versions_that_were_recorded_after_it(shop):
+    model = """
+        #(dagster) materialize=snapshot merge_key=id
+        query: history is orders -> { select: id, amount }
+    """
+    assets = shop.load(model, execution_mode="warehouse")
+    resources = {"malloy": MalloyResource(), "duckdb": shop.duckdb}
+    job = dg.Definitions([assets], resources=resources).resolve_implicit_global_asset_job_def()
+    config = {"since": "2024-01-01", "discard_history": ["history"]}
+
+    def versions_after_repair(run):
+        job.execute_in_process({"ops": {assets.op.name: {"config": config}}}, run_id=str(run))
+        return shop.sql("SELECT count(*) FROM history")[0][0]
+
+    shop.run(assets)
+    assert versions_after_repair(first := uuid4()) == 3
+    shop.sql("UPDATE orders SET amount = amount * 2")
+    shop.run(assets)
+    assert [versions_after_repair(run) for run in (first, uuid4())] == [6, 3]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 
@@ -85,7 +86,8 @@ def require_claim(build: Build, basis: Basis) -> None:
 
 def may_skip(build: Build, basis: Basis) -> bool:
     """Tell whether the table can be left as it is, provided that nobody has edited its rows."""
-    mark, is_forced = basis.mark, build.full_refresh or build.adopt or basis.adopted or basis.since
+    mark, is_forced = basis.mark, build.full_refresh or build.adopt or basis.adopted
+    is_forced = is_forced or bool(basis.since or basis.repaired)
     if not (mark and build.proof and mark.proof == build.proof) or is_forced:
         return False
     if not basis.is_table or basis.target != build.target:
@@ -94,10 +96,13 @@ def may_skip(build: Build, basis: Basis) -> bool:
     return not (build.strategy.keeps_rows and (basis.is_edit or mark.givens != build.givens))
 
 
-def marks_after(build: Build, basis: Basis, data_version: str = "") -> tuple[Mark, Mark]:
+def marks_after(
+    build: Build, basis: Basis, data_version: str = "", published: datetime | None = None
+) -> tuple[Mark, Mark]:
     """Return the marks of the table if it holds only the new rows, and if stored rows stay."""
-    stored = basis.mark
-    repaired = build.strategy.repairs(basis, build.owner.definition if build.owner else "")
+    stored, then = basis.mark, dataclasses.replace(basis, began=published or basis.began)
+    repaired = build.strategy.repairs(then, build.owner.definition if build.owner else "")
+    request = basis.since.request if basis.since and build.strategy.keeps_history else ""
     own = Mark(
         owner=build.owner,
         strategy=build.strategy.name,
@@ -110,6 +115,7 @@ def marks_after(build: Build, basis: Basis, data_version: str = "") -> tuple[Mar
         lags=build.lags,
         repairs=repairs.bounded([*(stored.repairs if stored else ()), *repaired]),
         seen=repairs.seen_by(build.input_repairs, basis.began),
+        rolled_back=request or (stored.rolled_back if stored else ""),
     )
     whole = build.code.continuing(stored).stamped(own)
     partial = whole if build.adopt else whole.beside(stored)

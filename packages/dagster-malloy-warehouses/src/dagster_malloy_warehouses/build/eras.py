@@ -39,6 +39,11 @@ def followed_by(eras: Eras, new: Era) -> Eras:
     return eras if len(eras) <= _MAX_ERAS else (Era(), *eras[1 - _MAX_ERAS :])
 
 
+def reaching(eras: Eras, start: str) -> Eras:
+    """Return the eras once the current code has written some rows from a start on."""
+    return eras and (*eras[:-1], Era(eras[-1].code, earliest([eras[-1].start, start])))
+
+
 def recomputed(eras: Eras, start: str) -> Eras:
     """Return the eras once the current code has replaced every row from a start on."""
     current = Era(eras[-1].code, start)

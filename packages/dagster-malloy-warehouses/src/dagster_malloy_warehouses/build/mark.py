@@ -116,6 +116,8 @@ class Mark(Struct, frozen=True, omit_defaults=True):
     repairs: tuple[Repair, ...] = ()
     seen: tuple[datetime, ...] = ()
     """Its own latest repairs, and the recent ones of its inputs that it was built from."""
+    rolled_back: str = ""
+    """The `Since.request` of a snapshot's last repair, which a retry must not do again."""
     checks: tuple[str, ...] = ()
     """Hashes of the checks that have run since the table was last outdated. One that failed when
     it last ran starts with `!`."""
@@ -150,6 +152,7 @@ class Mark(Struct, frozen=True, omit_defaults=True):
     def pending(self) -> "Mark":
         """Return the mark that is true before the new rows are stored as well as after."""
         unknown = replace(self, fingerprint="", recipe=None, format_2=None, rows=None)
+        unknown = replace(unknown, rolled_back="")
         return replace(unknown, proof="", data_version="", writes=(), seen=(), rolled_up=None)
 
 

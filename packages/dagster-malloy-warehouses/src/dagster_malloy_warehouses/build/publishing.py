@@ -150,7 +150,8 @@ class Staged:
         known = (owner for owner in (read.mark and read.mark.owner, build.owner) if owner)
         if now.mark and (owner := now.mark.owner) and not any(map(owner.is_same_definition, known)):
             raise outdated(build.target)  # Whether it may be taken over has to be decided again.
-        marks = marks_after(build, now, data_version)
+        published = self.adapter.now() if now.since or now.repaired else began
+        marks = marks_after(build, now, data_version, published)
         return Change(self.new, build.description, *marks, now if read.is_assumed else read, now)
 
     def _write(self, change: Change) -> Written | None:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from malloy_core.cache import digest
 from malloy_core.errors import ConfigError
 
 Point = datetime | Decimal
@@ -20,7 +21,7 @@ Point = datetime | Decimal
 _NUMBER = re.compile(r"-?\d+(\.\d+)?", re.ASCII)
 _MAX_REPAIRS = 4
 _OVERLAP = timedelta(days=1)
-"""A repair may have been under way, and so unseen, if it began this long before a reader's run."""
+"""A repair's rows may still have been unseen this long after its run began to write them."""
 
 
 class Since(NamedTuple):
@@ -30,12 +31,15 @@ class Since(NamedTuple):
     asked: datetime
     is_named: bool = False
     """The run names the table, rather than only selecting it."""
+    request: str = ""
+    """What its retries have in common, if it can have any."""
 
 
 class Repair(Struct, frozen=True, array_like=True):
     """A run that changed rows which ordinary runs leave alone."""
 
     began: datetime
+    """When it began to publish, however long it had taken to compute the rows."""
     definition: str
     """That of the table whose watermark `start` is. Tables with no watermark pass it on."""
     start: str
@@ -46,8 +50,8 @@ class Repair(Struct, frozen=True, array_like=True):
         return self.definition.partition(":")[2]
 
 
-def parse_since(text: str) -> Since:
-    """Return the request that a user has written, or refuse it."""
+def parse_since(text: str, first_run: str = "") -> Since:
+    """Return the request that a user has written, or refuse it. A retry names its first run."""
     now = datetime.now(timezone.utc)
     try:
         start = as_point(text.strip())
@@ -61,7 +65,7 @@ def parse_since(text: str) -> Since:
             f"`since` is {as_text(start)} UTC, which is in the future: it is now "
             f"{now:%Y-%m-%dT%H:%M} UTC. A time with no zone is in UTC."
         )
-    return Since(start, now)
+    return Since(start, now, request=first_run and digest(first_run, as_text(start))[:8])
 
 
 def as_point(value: str | date | float | Decimal) -> Point:

@@ -37,12 +37,13 @@ def run_step(context: AssetExecutionContext, settings: RunOptions) -> Iterator[D
         require_declared(settings.givens, declared, "MalloyResource")
     require_own_tables(load, location.others, selection.models)
     location.require_loadable(selection.models)
+    first_run = context.run.root_run_id or context.run.run_id
     options = replace(
         settings,
         givens=merged(settings.givens, config.givens),
         adopt=config.adopt,
         full_refresh=config.full_refresh,
-        since=None if config.since is None else parse_since(str(config.since)),
+        since=None if config.since is None else parse_since(str(config.since), first_run),
         discard_history=config.discard_history,
         traces_columns=True,
         run_id=context.op_execution_context.run_id,

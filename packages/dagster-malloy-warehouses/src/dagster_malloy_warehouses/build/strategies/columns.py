@@ -128,7 +128,7 @@ def changing(adapter: Adapter, change: Change, mark: Mark, ran: list[str]) -> It
         ran += adapter.annotate(replace(spec, comment=spec.pending_comment))
     elif stored and mark.repairs != stored.repairs and not adapter.transactional_ddl:
         # Nor hide a repair from readers. One that runs before the rows arrive will go back twice.
-        early = structs.replace(mark.repairs[-1], began=change.basis.began - timedelta.resolution)
+        early = structs.replace(last := mark.repairs[-1], began=last.began - timedelta.resolution)
         warned = structs.replace(stored, repairs=(*mark.repairs[:-1], early))
         comment = marked(change.description, warned, adapter.max_comment_characters)
         ran += adapter.annotate(replace(spec, comment=comment))

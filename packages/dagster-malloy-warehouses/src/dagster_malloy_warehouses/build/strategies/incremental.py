@@ -27,6 +27,7 @@ from dagster_malloy_warehouses.build.strategies.base import (
 )
 from dagster_malloy_warehouses.build.strategies.inputs import Inputs
 from dagster_malloy_warehouses.build.strategies.merging import Merge, merge
+from dagster_malloy_warehouses.build.strategies.purges import require_sources
 from dagster_malloy_warehouses.build.strategies.rewinds import Rewind, needed_start, rewind_of
 from dagster_malloy_warehouses.build.strategies.table import Table
 from dagster_malloy_warehouses.build.strategies.watermark import Lookback, Watermark
@@ -62,7 +63,7 @@ class Incremental(Strategy):
     start: Watermark | None = None
     """None if the build takes all the rows of the result."""
     top: Watermark | None = None
-    """The highest stored watermark. A rebuild has one only if the rows from there on may go."""
+    """From here on, stored rows may go: the highest watermark, or where a repair upstream began."""
     zone: str | None = None
     """The time zone in which the watermark's days begin."""
     rewind: Rewind | None = None
@@ -134,7 +135,9 @@ class Incremental(Strategy):
                 protects = not (rewind.start or self.row_key or self._mirrors(basis))
                 return Decision("merge", f"{what}: {rewind.cause}", None, protects)
             kept = "it is adopted with its rows" if basis.adopted else f"{edit}, and old rows stay"
-            return Decision("merge", f"{what}: {kept}" if edit or basis.adopted else what)
+            what += f": {kept}" * bool(edit or basis.adopted)
+            unfit = "; it is not repaired, because `since` is not of its watermark's type"
+            return Decision("merge", what + unfit * bool(basis.since))
         if self.may_rebuild or not (basis.mark and basis.mark.strategy != Table.name):
             return Decision.rebuild(edit, protects_rows=True)
         return Decision.refuse(
@@ -153,9 +156,10 @@ class Incremental(Strategy):
 
     def eras(self, basis: Basis) -> eras.Eras:
         """Return the eras after a merge that leaves some rows of each. One alone is left out."""
+        start = as_text(self.start)
         if self._edit(basis) and not (basis.mark and basis.mark.keys == self.keys):
-            return eras.Era(), eras.Era(basis.code, as_text(self.start))
-        return basis.eras(as_text(self.start))
+            return eras.Era(), eras.Era(basis.code, start)
+        return eras.reaching(basis.eras(start), start)
 
     def merged_mark(self, basis: Basis, mark: Mark) -> Mark:
         found = self.eras(basis)
@@ -186,11 +190,10 @@ class Incremental(Strategy):
         mark, decision = basis.mark, self.decide(basis)
         column = adapter.column_in(basis.columns, self.watermark or "")
         field = adapter.column_in(query.fields, self.watermark or "")
-        grain = field.grain if field else None
+        grain, needed = field.grain if field else None, needed_start(basis, self.upstream)
         if decision.action != "merge":
             was_incremental = mark is not None and mark.strategy == self.name
             planned = replace(self, rebuilds=decision.protects_rows and was_incremental)
-            needed = needed_start(basis, self.upstream)
             # The rows that a repair upstream has removed are no loss.
             if planned.rebuilds and needed and column and mark and mark.keys == self.keys:
                 top = watermark.highest(adapter, basis.target, column, basis.began)
@@ -208,7 +211,10 @@ class Incremental(Strategy):
         obstacle = next((tag for tag, is_set in tags.items() if is_set and not takes_all), "")
         rewind = rewind_of(basis, self.upstream, adapter.family(column) == "number", obstacle)
         if rewind and start is not None:
-            start = watermark.rewound(start, rewind.start, grain) if rewind.start else None
+            to, is_instant = rewind.start, bool(needed)
+            start = watermark.rewound(start, to, grain, is_instant) if to else None
+        if needed and top is not None:
+            top = watermark.rewound(top, needed, grain)
         has_sql = any(step.kind == "sql" for step in query.groupings)
         follows = basis.repaired or self.lag != Lag.of(self.lookback)
         if start is not None and (lookback or rewind) and (has_sql or follows):
@@ -311,10 +317,10 @@ class Incremental(Strategy):
         return self.upstream.is_history or (bool(rows) and all(counts))
 
     def require_kept(self, adapter: Adapter, basis: Basis, new: NewRows) -> None:
-        # A repair upstream has answered for the rows that it removed.
-        if self.rewind and not (self.row_key or basis.repaired):
+        # Without a start, `Decision.protects_rows` guards them all.
+        if self.rewind and self.rewind.start and not (self.moves or self.upstream.is_history):
             settled = self.settled_rows(adapter, basis, basis.columns)
-            self._window(adapter, basis, new).require_sources(settled)
+            require_sources(self._window(adapter, basis, new), settled, bool(self.row_key))
 
     def _key(self, adapter: Adapter, of: columns.Columns) -> columns.Columns:
         return [columns.tagged(adapter, of, "merge_key", name) for name in self.row_key]

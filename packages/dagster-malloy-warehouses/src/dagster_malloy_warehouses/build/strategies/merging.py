@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from dagster_malloy_warehouses.adapter import Adapter
 from dagster_malloy_warehouses.build import repairs
-from dagster_malloy_warehouses.build.eras import Eras
+from dagster_malloy_warehouses.build.eras import Eras, reaching
 from dagster_malloy_warehouses.build.lags import Lag, Lags
 from dagster_malloy_warehouses.build.mark import Mark
 from dagster_malloy_warehouses.build.strategies import columns, watermark
@@ -81,9 +81,7 @@ def _with_moves(plan: Merge, change: Change, mark: Mark, found: Overlap) -> Mark
         for value in lowest:
             moved |= watermark.distance(top, value)
     if mark.eras and lowest and change.new.count:  # A key's new row may lie before the start.
-        era = mark.eras[-1]
-        start = repairs.earliest([era.start, repairs.as_text(lowest[-1])])
-        mark = replace(mark, eras=(*mark.eras[:-1], replace(era, start=start)))
+        mark = replace(mark, eras=reaching(mark.eras, repairs.as_text(lowest[-1])))
     lags = (mark.lags or Lags()) | Lags(moved=moved)
     return replace(mark, lags=None if lags == Lags() else lags)
 

@@ -80,6 +80,8 @@ class Snapshot(Strategy):
                 f": a repair since {repairs.as_text(back.since)} first removes {back.removed:,} "
                 f"version{'s' * (back.removed != 1)} and reopens {back.reopened:,}"
             )
+        if _is_retry(basis):
+            return ": an earlier attempt of this run repaired it, so it is not repaired again"
         if basis.repaired:
             return f": {repairs.cause(basis.repaired)}, and the versions recorded before that stay"
         return ""
@@ -93,7 +95,7 @@ class Snapshot(Strategy):
         return ""
 
     def planned(self, adapter: Adapter, query: CompiledQuery, basis: Basis) -> "Snapshot":
-        if not (basis.since and self.decide(basis).action == "merge"):
+        if not (basis.since and self.decide(basis).action == "merge") or _is_retry(basis):
             return self
         if not isinstance(since := basis.since.start, datetime):
             raise DatabaseError(
@@ -305,6 +307,12 @@ class Snapshot(Strategy):
         done = {"added": int(changed) - stored, "closed": int(closed)}
         done |= {"removed": back.removed, "reopened": back.reopened} if back else {}
         return Written(ran, mark, whole=False, counts=done)
+
+
+def _is_retry(basis: Basis) -> bool:
+    """Tell whether the repair is done. To do it again would remove the right versions since."""
+    since, mark = basis.since, basis.mark
+    return bool(since and mark and since.request and since.request == mark.rolled_back)
 
 
 def period_of(mark: Mark | None) -> tuple[str, ...]:

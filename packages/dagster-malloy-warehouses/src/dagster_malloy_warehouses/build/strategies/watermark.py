@@ -129,8 +129,11 @@ def start_from(top: Watermark, lookback: Lookback, grain: Grain | None) -> Water
     return start if isinstance(top, datetime) else start.date()
 
 
-def rewound(start: Watermark, to: str, grain: Grain | None) -> Watermark:
-    """Return a start moved back to the period that holds a repair's, if that is earlier."""
+def rewound(start: Watermark, to: str, grain: Grain | None, is_instant: bool = True) -> Watermark:
+    """Return a start moved back to the period that holds a repair's, if that is earlier.
+
+    Unless `is_instant`, a bare date stands for that day of a date column, in whatever time zone.
+    """
     point = as_point(to)
     if isinstance(point, Decimal):
         assert not isinstance(start, date)
@@ -138,6 +141,9 @@ def rewound(start: Watermark, to: str, grain: Grain | None) -> Watermark:
         return min(start, math.floor(point) if isinstance(start, int) else number)
     assert isinstance(start, date)
     if point.year > 1 and grain:
+        is_instant = is_instant or point.time() != time()
+        if grain.zone and is_instant and not isinstance(start, datetime):
+            point = min(point, point.astimezone(ZoneInfo(grain.zone)).replace(tzinfo=timezone.utc))
         point = _floor(point, grain if isinstance(start, datetime) else Grain(grain.unit))
     if not isinstance(start, datetime):
         return min(start, point.date())

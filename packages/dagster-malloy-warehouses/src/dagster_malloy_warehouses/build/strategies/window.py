@@ -11,7 +11,6 @@ from dagster_malloy_warehouses.build.strategies.keys import count_with_key
 from dagster_malloy_warehouses.relations import Target
 from dagster_malloy_warehouses.syntax import RESULT, select_from, subquery
 from malloy_core.compile.types import Column
-from malloy_core.errors import DatabaseError
 
 
 @dataclass(frozen=True)
@@ -32,47 +31,53 @@ class Window:
     """It is a repair of rows from other code, which may have grouped them otherwise."""
 
     @property
-    def _at(self) -> str:
+    def at(self) -> str:
         return self.adapter.quote(self.watermark.name) if self.watermark else ""
+
+    @property
+    def groups(self) -> bool:
+        """Whether a row of the result may stand for several of the input."""
+        steps = self.inputs.changes.groupings if self.inputs else ()
+        return any(step.driving and step.kind in ("aggregate", "sql") for step in steps)
 
     @property
     def _key(self) -> MergeKey:
         return self.new.key or MergeKey(())
 
-    def _whole(self) -> AbstractContextManager[str]:
+    def whole(self) -> AbstractContextManager[str]:
         """Hold a SELECT of the query's whole result."""
         if not self.inputs:
             return nullcontext(self.new.unfiltered)
         return self.inputs.select(self.adapter, self.target, self.inputs.whole)
 
-    def _changes(self) -> AbstractContextManager[str]:
+    def changes(self) -> AbstractContextManager[str]:
         """Hold a SELECT of the input's keys and watermarks. It is empty if the result has all."""
         if not (self.inputs and self.inputs.changes.sql):
             return nullcontext("")
         names = [column.name for column in (*self._key.columns, self.watermark) if column]
         return self.inputs.keys(self.adapter, self.target, names)
 
-    def _has(self, select: str, condition: str) -> bool:
+    def has(self, select: str, condition: str) -> bool:
         probe = f"{select_from(select, '1')}\nWHERE {condition} LIMIT 1"
         return bool(select and self.adapter.execute(probe))
 
     @property
     def _before_new_rows(self) -> str:
         """The condition for the stored rows that the run replaces, and that no new row precedes."""
-        first = f"SELECT MIN(_new.{self._at}) FROM {self.new.relation} AS _new"
-        return self.latest_stored + f" AND {self._at} < ({first})" * bool(self.new.count)
+        first = f"SELECT MIN(_new.{self.at}) FROM {self.new.relation} AS _new"
+        return self.latest_stored + f" AND {self.at} < ({first})" * bool(self.new.count)
 
     def input_reaches_back(self, and_goes_on: bool = False) -> bool:
         """Tell whether the input still has a row as old as the stored ones that would go."""
         lost = self.adapter.rows_where(self.target, self._before_new_rows)
         if not self.adapter.count(lost):
             return True
-        reaches_back = f"{self._at} <= (SELECT MIN({self._at}) FROM {lost})"
+        reaches_back = f"{self.at} <= (SELECT MIN({self.at}) FROM {lost})"
         with ExitStack() as held:
-            for rows in (self._whole, self._changes):
+            for rows in (self.whole, self.changes):
                 select = held.enter_context(rows())
-                goes_on = not and_goes_on or self.new.count or self._has(select, self.latest)
-                if goes_on and self._has(select, reaches_back):
+                goes_on = not and_goes_on or self.new.count or self.has(select, self.latest)
+                if goes_on and self.has(select, reaches_back):
                     return True
         return False
 
@@ -97,24 +102,6 @@ class Window:
             may_rebuild,
         )
 
-    def require_sources(self, settled: str) -> None:
-        """Without a key, refuse a repair of settled rows whose watermarks the input has lost."""
-        assert self.watermark is not None
-        adapter, key = self.adapter, MergeKey((self.watermark,))
-        lost = f"{self.latest_stored} AND {settled}"
-        with self._changes() as changes:
-            for rows in (self.new.relation, *[subquery(changes)] * bool(changes)):
-                lost += f" AND NOT {adapter.has_key_in(key, rows)}"
-            [(count, last)] = adapter.execute(
-                f"SELECT COUNT(*), MAX({self._at}) FROM {adapter.rows_where(self.target, lost)}"
-            )
-        if count:
-            raise DatabaseError(
-                f'The repair would lose {count:,} of the rows of "{self.target}", which its source '
-                f"no longer has, so it was left alone. Give a `since` after {last}, or restore the "
-                "source. If the rows should go, delete them first."
-            )
-
     def missed_keys(self, keeps_old_rows: bool) -> AbstractContextManager[str]:
         """Hold the keys whose input has changed and that have no new row, if any of them matter."""
 
@@ -132,7 +119,7 @@ class Window:
             if self.watermark in key.columns:
                 select = select or self._vanished(held, keeps_old_rows)
             elif self.watermark or not keeps_old_rows:
-                select = self._touched(held.enter_context(self._changes()), select)
+                select = self._touched(held.enter_context(self.changes()), select)
             missed = select and held.enter_context(adapter.staged(self.target, select))
             count, key = count_with_key(adapter, missed, key.columns) if missed else (0, key)
             # Only where rows are combined can a key that is not stored have come to have a row.
@@ -165,21 +152,19 @@ class Window:
 
     def _vanished(self, held: ExitStack, keeps_old_rows: bool) -> str:
         """Where the key holds the watermark, select the latest stored keys that are to go."""
-        adapter, at, key = self.adapter, self._at, self._key
+        adapter, at, key = self.adapter, self.at, self._key
         if not (self.inputs and adapter.count(adapter.rows_where(self.target, self._lacking))):
             return ""
         key, causes = MergeKey(key.columns, frozenset(key.columns) - {self.watermark}), []
-        if changes := held.enter_context(self._changes()):
+        if changes := held.enter_context(self.changes()):
             latest = subquery(f"{select_from(changes)}\nWHERE {self.latest}")
             causes.append(adapter.has_key_in(key, latest))
-        steps = self.inputs.changes.groupings
-        groups = any(s.driving and s.kind in ("aggregate", "sql") for s in steps)
-        if groups and self.mends and self.watermark:
+        if self.groups and self.mends and self.watermark:
             causes.append(adapter.has_key_in(MergeKey((self.watermark,)), self.new.relation))
-        if groups and not keeps_old_rows:
+        if self.groups and not keeps_old_rows:
             # A group that its rows have left is gone, unless the source holds only a batch. Such
             # a source lacks groups of the period before the start too.
-            whole = subquery(held.enter_context(self._whole()))
+            whole = subquery(held.enter_context(self.whole()))
             earlier = adapter.rows_where(self.target, f"NOT ({self.latest_stored})")
             before = f"{at} = (SELECT MAX({at}) FROM {earlier})"
             lost = f"{before} AND NOT {adapter.has_key_in(key, whole)}"
@@ -194,7 +179,7 @@ class Window:
             return False
         adapter, names = self.adapter, self._names(self.new.spec.columns)
         wanted = adapter.has_key_in(count_with_key(adapter, missed, self._key.columns)[1], missed)
-        with self._whole() as whole:
+        with self.whole() as whole:
             rows = f"{select_from(whole, names)}\nWHERE {wanted}"
             adapter.execute(f"INSERT INTO {self.new.relation} ({names})\n{rows}")
         return True

@@ -3,6 +3,7 @@
 import re
 from base64 import b64decode
 
+import dagster as dg
 import pytest
 
 
@@ -61,3 +62,25 @@ def test_a_long_line_chart_has_every_series_from_end_to_end_with_its_peaks(wareh
         assert len(re.findall(r'd="M0,[^"]*L480,[\d.]+"', svg)) == len(series)
         assert ("Only the largest 10 series" in preview) == (name == "twelve")
         assert (">8000<" in svg) == (name == "five")
+
+
+@pytest.mark.databases("duckdb")
+def test_each_partition_of_a_range_has_its_whole_chart(warehouse):
+    model = """
+        #(dagster) partition_by=part
+        # line_chart { x=x series=[who, part] y=y }
+        query: lines is db.sql(\"""
+          SELECT part, part || n AS who, x::INT AS x, 1 AS y
+          FROM (VALUES ('a', 20), ('b', 600)) AS p(part, size), range(3) AS s(n), range(600) AS t(x)
+          WHERE x < size
+        \""") -> { select: part, who, x, y; order_by: who, x }
+    """
+    assets = warehouse.load(model, partitions_def=dg.StaticPartitionsDefinition(["a", "b"]))
+    span = {"dagster/asset_partition_range_start": "a", "dagster/asset_partition_range_end": "b"}
+    events = warehouse.run(assets, tags=span).get_asset_materialization_events()
+    assert len(events) == 2
+    for each in (event.materialization for event in events):
+        svg = b64decode(re.search(r"base64,([^)]*)", each.metadata["preview"].value)[1]).decode()
+        assert set(re.findall(r"\b([ab]\d)\b(?= ·|<)", svg)) == {
+            f"{each.partition}{n}" for n in range(3)
+        }

@@ -202,3 +202,11 @@ def test_a_query_overrides_and_takes_back_the_tags_that_it_inherits(shop, read):
     assert read(run.metadata("m/plain")["preview"]).pictures == []
     [table] = read(run.metadata("m/bare")["preview"]).tables
     assert table == [["who", "takings"], ["Ann", "30"], ["Bo", "5"]]
+
+
+def test_a_chart_of_a_nest_that_was_cut_says_that_series_may_be_missing(show):
+    fields = [Field("chart", "record", 1, (BRAND, STORE, COST), tags={"line_chart": True})]
+    for size in (SAMPLE_ITEMS, SAMPLE_ITEMS + 1):
+        nest = [{**ROWS[0], "brand": str(n)} for n in range(size)]
+        page = show(fields, [{"chart": nest}], {"dashboard": True})
+        assert ("series may be missing" in " ".join(page.paragraphs)) == (size > SAMPLE_ITEMS)

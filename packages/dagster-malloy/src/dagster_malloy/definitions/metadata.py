@@ -24,7 +24,7 @@ from dagster_malloy.engine.results import CheckResult, ModelResult
 from dagster_malloy.rendering.lineage import render_column_lineage
 from dagster_malloy.rendering.markdown import code_block, escape, joined
 from dagster_malloy.rendering.reports import REPORT_ROWS, render_report
-from dagster_malloy.rendering.results import is_plain, render_result
+from dagster_malloy.rendering.results import MAX_CHARTS_IN_RANGE, is_plain, render_result
 from dagster_malloy_warehouses.samples import Sample
 from malloy_core.compile.types import Field
 from malloy_core.redaction import redact
@@ -33,7 +33,6 @@ Metadata = dict[str, Any]
 
 _MAX_SQL_CHARACTERS = 200_000
 _MIN_SQL_CHARACTERS = 4_000
-_MAX_CHARTS_IN_RANGE = 50
 
 
 @dataclass(frozen=True)
@@ -135,7 +134,7 @@ def _of_build(result: ModelResult) -> Metadata:
 
 def _of_sample(result: ModelResult, sample: Sample, preview_rows: int, which: str) -> Metadata:
     found = _metrics(sample.rows[0]) if sample.total == 1 else {}
-    tags = result.tags if len(result.partitions) <= _MAX_CHARTS_IN_RANGE else {}
+    tags = result.tags if len(result.partitions) <= MAX_CHARTS_IN_RANGE else {}
     shown = {
         "report": REPORT_ROWS * result.model.node.definition.dashboard,
         "preview": preview_rows * (result.model.role != "dashboard"),

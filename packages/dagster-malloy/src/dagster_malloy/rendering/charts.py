@@ -113,9 +113,11 @@ def plan_chart(result: Rows) -> Chart | None:
     if is_time(channels.x):
         points.sort(key=lambda point: point.x)
     has_gaps = len(found) < len(rows) * len(channels.ys)
+    is_cut = not result.outline and (result.total is None or len(rows) < result.total)
     notes = joined(
         _rows_note(len({point.row for point in points}), result.total),
         "*Each line is traced by its highs and lows.*" * bool(result.outline),
+        "*Whole series may be missing.*" * bool(is_cut and channels.series and not limits),
         *limits,
         "*Null, NaN and infinite values are not drawn.*" if has_gaps else "",
         _fields_note(result.fields, channels, points),

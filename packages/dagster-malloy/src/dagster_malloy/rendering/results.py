@@ -18,6 +18,8 @@ from dagster_malloy_warehouses.samples import Sample
 from malloy_core.compile.types import Field
 
 RESULT_BYTES = 200_000
+MAX_CHARTS_IN_RANGE = 50
+"""A run of more partitions than this shows tables only."""
 
 
 def rows_needed(tags: Tags, fields: Sequence[Field], default: int) -> int:

@@ -16,7 +16,7 @@ from dagster_malloy.engine.progress import optional_detail
 from dagster_malloy.engine.querying.bound_query import BoundQuery
 from dagster_malloy.engine.results import ModelResult
 from dagster_malloy.rendering.reports import REPORT_ROWS
-from dagster_malloy.rendering.results import is_plain, rows_needed
+from dagster_malloy.rendering.results import MAX_CHARTS_IN_RANGE, is_plain, rows_needed
 from dagster_malloy_warehouses.build.decisions import Build
 from dagster_malloy_warehouses.build.partition_filter import predicate
 from dagster_malloy_warehouses.build.publishing import Built
@@ -127,18 +127,19 @@ def with_samples(
     `take` samples the query, and is called at most once. `total` is its size, if known.
     """
     shown = max(preview_rows, REPORT_ROWS * result.model.node.definition.dashboard)
+    tags = result.tags if len(partitions) <= MAX_CHARTS_IN_RANGE else {}
+    limit = rows_needed(tags, result.fields, shown)
     if len(partitions) > 1:
-        return replace(result, partitions=_sample_each(query, partitions, shown or 1))
+        return replace(result, partitions=_sample_each(query, partitions, limit or 1))
     # With nothing to show, a single row is still wanted for its metrics.
-    limit = rows_needed(result.tags, result.fields, shown) if shown else int(total in (1, None))
-    sample = with_outline(query, take(limit))
+    sample = with_outline(query, take(limit or int(total in (1, None))))
     if partitions:
         return replace(result, partitions=dict.fromkeys(partitions, sample))
     return replace(result, sample=sample, row_count=sample.total)
 
 
 def _sample_each(query: BoundQuery, partitions: Partitions, limit: int) -> dict[str, Sample]:
-    """Return the size and first rows of each partition, with two statements for any number."""
+    """Return each partition's size and first rows. Only a long line chart adds a statement."""
     adapter, columns = query.adapter, query.columns()
     cases = " ".join(
         f"WHEN {predicate(adapter, (partition,), columns)} THEN {number}"
@@ -161,6 +162,9 @@ def _sample_each(query: BoundQuery, partitions: Partitions, limit: int) -> dict[
         del row[_RANK]
         rows.setdefault(int(row.pop(_INDEX)), []).append(row)
     return {
-        key: Sample(tuple(rows.get(number, ())), int(totals.get(number, 0)))
-        for number, key in enumerate(partitions)
+        key: with_outline(
+            query.reading(query.relation, predicate(adapter, (partition,), columns)),
+            Sample(tuple(rows.get(number, ())), int(totals.get(number, 0))),
+        )
+        for number, (key, partition) in enumerate(partitions.items())
     }

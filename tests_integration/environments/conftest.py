@@ -28,6 +28,13 @@ def finish(events, seen=None):
             return done.value
 
 
+def selected(graph, only):
+    if not only:
+        return Selection.everything(graph)
+    keys = [key for key in graph.own if key[-1] in only.split()]
+    return Selection(keys, [check for check in graph.checks if check.key in keys])
+
+
 @dataclass
 class Built:
     tables: list
@@ -71,11 +78,7 @@ class Project:
     def attempt(self, env="", only=None, changed=False, **options):
         events = []
         with self.run(env, **options) as run:
-            graph = run.context.graph
-            selection = Selection.everything(graph)
-            if only:
-                keys = [key for key in graph.own if key[-1] in only.split()]
-                selection = Selection(keys, [check for check in graph.checks if check.key in keys])
+            selection = selected(run.context.graph, only)
             if changed:
                 selection = finish(run.changes(selection)).selection
             finish(run.execute(selection), events)
@@ -92,10 +95,10 @@ class Project:
         assert not built.error
         return built
 
-    def plan(self, env="", **options):
+    def plan(self, env="", only=None, **options):
         """Return the reason for each table, by its name."""
         with self.run(env, **options) as run:
-            events = run.forecast(finish(run.plan(Selection.everything(run.context.graph))))
+            events = run.forecast(finish(run.plan(selected(run.context.graph, only))))
             done = [event for event in events if isinstance(event, Finished)]
         return {e.task.key[-1]: e.outcome.decision.reason for e in done if e.outcome.decision}
 

@@ -77,17 +77,17 @@ def test_a_wrong_measure_that_ran_for_three_days_is_reverted_and_repaired(shop):
     shop.edit(*WRONG)
     for day, customer in [(4, "a"), (5, "c"), (6, "c")]:
         shop.sell(day, customer)
-        shop.build()
+        shop.build(only="kept history" + " copied" * (day == 6))
     shop.edit(*reversed(WRONG))
-    shop.build()
+    shop.build(only="kept history copied versions")
     assert amounts(shop, "copied") == [1, 2, 300, 400, 500, 6]
 
-    plan, stored = shop.plan(), shop.rows("history")
+    plan, stored = shop.plan(only="kept history copied total"), shop.rows("history")
     assert advised(plan["kept"]) == advised(plan["copied"]) == "2024-01-03"
     assert "--since" not in plan["total"]
     shop.build(only="kept total copied", run=since(advised(plan["kept"]), "kept"))
     repair = since(advised(plan["history"]), "history")
-    assert "first removes 7 versions and reopens 2" in shop.plan(run=repair)["history"]
+    assert "removes 7 versions and reopens 2" in shop.plan(only="history", run=repair)["history"]
     log = shop.build(only="history versions", run=repair).log
 
     assert "2 versions added, 1 closed, 7 removed and 2 reopened" in log
@@ -100,7 +100,7 @@ def test_a_wrong_measure_that_ran_for_three_days_is_reverted_and_repaired(shop):
     assert not any("more than one" in reason for reason in shop.plan().values())
 
     [copy] = re.findall(r'copied to "\w+\.(\w+)"', log)
-    shop.build(run={"adopt": ["*"], **since("2024-01-05", "kept")})
+    shop.build(only="kept", run={"adopt": ["*"], **since("2024-01-05", "kept")})
     assert shop.prune(patterns=["*"]) == {}
     assert shop.rows(copy) == [row for row in stored if row[:3] not in [r[:3] for r in before]]
 

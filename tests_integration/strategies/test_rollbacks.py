@@ -33,28 +33,44 @@ def deployed(database, strategy):
     return right, build_of(database, "k w n", *RIGHT, strategy=strategy, since=since)
 
 
+def killed(database, repair, is_time):
+    """Run a repair that dies before the write at which `is_time`. Tell whether it died."""
+    adapter, writes, deaths = database.adapter(), count(1), []
+
+    def execute(sql, *rest, run=adapter.execute):
+        if deaths or (sql.lstrip().startswith(WRITES) and is_time(next(writes))):
+            deaths.append(sql)  # Nor does it clean up.
+            raise Killed
+        return run(sql, *rest)
+
+    adapter.execute = execute
+    with suppress(Killed):
+        publish(adapter, repair)
+    adapter.close()
+    return bool(deaths)
+
+
 @strategies
 @pytest.mark.databases("duckdb", "postgres", "trino", "snowflake")
 def test_a_repair_that_dies_before_any_write_leaves_the_old_rows_or_the_new(database, strategy):
     right, repair = deployed(database, strategy)
     wrong = stored(database)
-    for survived in count():
-        adapter, writes = database.adapter(), []
+    if database.name == "trino":
+        # Each statement commits, so a look before each shows what a kill there would leave.
+        def is_announced(_):
+            return stored(database) != wrong or read_mark(watcher, repair.target).repairs
 
-        def execute(sql, *rest, run=adapter.execute, writes=writes, last=survived):
-            writes += [sql] * sql.lstrip().startswith(WRITES)
-            if len(writes) > last:  # Nor does it clean up.
-                raise Killed
-            return run(sql, *rest)
-
-        adapter.execute = execute
-        with suppress(Killed):
-            publish(adapter, repair)
-        adapter.close()
-        if stored(database) != wrong:
-            break
-        assert len(writes) > survived
-    assert survived > 0
+        watcher = database.adapter()
+        assert killed(database, repair, is_announced)
+        assert stored(database) == wrong
+        killed(database, repair, lambda _: stored(database) != wrong)
+    else:
+        for survived in count():
+            died = killed(database, repair, lambda writes, last=survived: writes > last)
+            if stored(database) != wrong:
+                break
+            assert died
+        assert survived > 0
     assert stored(database) == right
     assert read_mark(database.adapter(), repair.target).repairs  # Its readers will hear of it.
     names = [name for name in database.relations() if "__removed_" in name]

@@ -69,6 +69,26 @@ def test_postgres_rows_are_merged_into_a_lake_and_read_from_there(shop, database
     ]
 
 
+def test_a_numeric_that_a_float_would_round_is_refused_where_it_is_read(shop, database):
+    long = "1234567890123456789.01"
+    database.sql(
+        f'CREATE TABLE {database.table("sums")} AS SELECT 19.99 AS short, {long} AS "it\'s",'
+        f" {long}::numeric(38, 2) AS sized, {long}::numeric(50, 2) AS wide, ARRAY[{long}] AS list"
+    )
+    table = f"shop.{shop.schema}.sums"
+    shop.sql(f"CREATE VIEW hidden AS FROM {table}")
+    cases = {"it's": table, "wide": "hidden", "list": table}
+    errors = shop.build(
+        f"query: fine is duckdb.table('{table}') -> {{ select: short, sized }}\n"
+        + "".join(
+            f"query: q{place} is duckdb.table('{name}') -> {{ select: `{column}` }}\n"
+            for place, (column, name) in enumerate(cases.items())
+        )
+    )
+    assert shop.sql("SELECT short, sized::text FROM fine") == [(19.99, long)]
+    assert all(f'"{column}" of "{table}" has numbers that' in errors for column in cases), errors
+
+
 def test_a_table_in_an_attached_postgres_is_refused_with_the_remedy(shop):
     error = shop.build("#(dagster) database=shop\nquery: q is raw -> { select: id }")
     assert "Build it on a Postgres connection" in error

@@ -10,8 +10,9 @@ from weakref import WeakValueDictionary
 import duckdb
 
 from dagster_malloy_warehouses.adapter.writer import INDEX_PREFIX
-from dagster_malloy_warehouses.duckdb.catalog import DuckDBCatalog, Entry
+from dagster_malloy_warehouses.duckdb.catalog import Entry
 from dagster_malloy_warehouses.duckdb.connection import POLL_SECONDS
+from dagster_malloy_warehouses.duckdb.postgres_numbers import DuckDBPostgresNumbers
 from dagster_malloy_warehouses.relations import Existing, TableSpec, Target
 from malloy_core.compile.types import Column, CompiledQuery
 from malloy_core.errors import DatabaseError
@@ -25,7 +26,7 @@ _locks: WeakValueDictionary[tuple[str, ...], threading.Lock] = WeakValueDictiona
 _locks_guard = threading.Lock()
 
 
-class DuckDBAdapter(DuckDBCatalog):
+class DuckDBAdapter(DuckDBPostgresNumbers):
     """Replaces tables with transactional DDL, writing their rows once.
 
     The indexes, constraints and defaults of users carry over to the table that a rebuild makes.

@@ -198,7 +198,7 @@ def read_a_partition(page, url, folder, month):
     [row] = rows_of(entry(page, "preview").get_by_role("table"))
     assert (row[0][:7], row[1], row[2]) == (month, f"${revenue:,.0f}", f"{orders:,}")
     assert entry(page, "preview").bounding_box()["y"] < entry(page, "ddl").bounding_box()["y"]
-    assert ["order_count", "none found", ""] in rows_of(
+    assert ["order_count", "staging/current_orders", "counts rows"] in rows_of(
         entry(page, "column_sources").get_by_role("table")
     )
 

@@ -103,6 +103,7 @@ class Mark(Struct, frozen=True, omit_defaults=True):
     keys: tuple[str, ...] = ()
     """The strategy's columns, such as those of the partitions. Only one that keeps rows has any."""
     began: datetime | None = None
+    """When its build began: by the server's clock on Postgres, and elsewhere by the run's own."""
     fingerprint: str = ""
     """Changes with each edit to its query, or to one upstream. Empty if the code is not known."""
     revision: str = ""

@@ -4,6 +4,7 @@ import { noteUnit } from "./claims/definitions.ts";
 import { groupsOfQuery, startOf } from "./claims/groups.ts";
 import { claimsOf } from "./claims/queries.ts";
 import { type Column, fieldOf } from "./columns.ts";
+import { restoreMicroseconds } from "./corrections/given-microseconds.ts";
 import { enclosed } from "./corrections/parentheses.ts";
 import { nameOf, statedOrder, unmarked } from "./expressions.ts";
 import { evaluateInlineGivens, getDialect, type ir, resolveSuppliedGivens } from "./internals.ts";
@@ -321,6 +322,7 @@ function bindGiven({ unit, imports }: Job, def: ir.ModelDef) {
   const declared = def.givens![entry.id];
   const given = unit.given?.fallback && declared.default ? null : unit.given;
   const supplied = resolveSuppliedGivens(given ? { [name]: given.value } : {}, def);
+  supplied.forEach((each) => restoreMicroseconds(each, given?.value));
   const value = evaluateInlineGivens(supplied, def).get(entry.id) ??
     declared.default;
   for (const imported of imports.values()) Object.assign(def.givens!, imported.def.givens);

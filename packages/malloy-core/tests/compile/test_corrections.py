@@ -1,6 +1,6 @@
 """Each correction gives the right rows, and is still needed by the Malloy that we bundle."""
 
-from datetime import date
+from datetime import date, datetime
 from decimal import Decimal
 
 import duckdb
@@ -26,6 +26,8 @@ CHAIN = """
     query: q is root -> { group_by: id; %s; order_by: id }
 """
 DECIMALS = 'duckdb.sql("SELECT 0.29 AS a, 0.1 AS b, 12345678901234567.89 AS c")'
+MOMENT = datetime(2024, 1, 1, 1, 2, 3, 456789)
+VALUES = {"N": -2, "T": MOMENT, "TS": [MOMENT]}
 CASES = {
     "joined-count": [(CHATS % "primary_key: id", [(1, 1, 1), (2, 0, 0)])],
     "nested-joins": [
@@ -236,6 +238,17 @@ CASES = {
             [(2,)],
         ),
     ],
+    "given-microseconds": [
+        (
+            "##! experimental.givens\ngiven: T :: timestamp\nquery: q is users -> { group_by: t is $T }",
+            [(MOMENT,)],
+        ),
+        (
+            "##! experimental.givens\ngiven: TS :: timestamp[]\n"
+            "query: q is users -> { group_by: t is $TS }",
+            [([MOMENT],)],
+        ),
+    ],
     "nest-order": [
         (
             "query: q is users -> { nest: x is { group_by: id } -> { select: id, w is -id; order_by: 1 desc } }",
@@ -256,7 +269,7 @@ UNPLANNED = "##(dagster) optimize=false\n"
 @pytest.mark.parametrize("tag", ["", UNPLANNED], ids=["planned", "unplanned"])
 @pytest.mark.parametrize(("name", "text", "expected"), EACH)
 def test_a_corrected_query_gives_the_right_rows(rows, name, text, expected, tag):
-    assert rows(tag + text, values={"N": -2}) == expected
+    assert rows(tag + text, values=VALUES) == expected
 
 
 @pytest.mark.parametrize(("name", "text", "expected"), EACH)
@@ -264,7 +277,7 @@ def test_a_correction_is_still_needed(rows, name, text, expected):
     """When this fails after an upgrade of Malloy, delete the correction and its row in the docs."""
     v8.call_once("suspend", name)
     try:
-        found = rows(UNPLANNED + text, values={"N": -2})
+        found = rows(UNPLANNED + text, values=VALUES)
     except (ModelError, duckdb.Error) as error:
         found = error
     finally:

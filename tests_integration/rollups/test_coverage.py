@@ -128,3 +128,32 @@ def test_a_rollup_that_cannot_be_used_fails_and_its_readers_are_built(shop, old,
     assert ("m.malloy:7" in built.error, reason in built.error) == (True, True), built.error
     assert built.tables == ["clean", "q"]
     assert shop.rows("q") == [("n", 30), ("s", 6)]
+
+
+@pytest.mark.databases("duckdb")
+def test_a_failed_rollup_stops_only_what_names_its_table(shop):
+    table = f"db.table('SCHEMA.{ROLLUP}')"
+    shop.write(f"""
+        query: q is {BY_REGION}
+        query: named is {table} -> {{ select: region }}
+        query: joined is orders extend {{ join_many: r is {table} on r.region = region }} -> {{
+          aggregate: revenue
+        }}
+    """)
+    shop.build()
+    assert len(shop.ask(f"m/{ROLLUP}")[0]) == 3
+    shop.edit("amount.avg()", "amount.stddev()")
+    assert shop.attempt().tables == ["clean", "q"]
+
+
+@pytest.mark.databases("postgres")
+def test_values_that_group_together_may_still_be_told_apart(shop):
+    shop.sql("UPDATE SCHEMA.sales SET placed = TIMESTAMP '2024-01-01 00:00:00.6'")
+    shop.sql("ALTER TABLE SCHEMA.sales ALTER region TYPE numeric USING round(1, user_id)")
+    sources = SOURCES.replace("placed.day", "placed.second, y is year(placed)")
+    shop.write(sources=sources.replace("day, region", "day, region, y"))
+    shop.build()
+    assert shop.ask("orders -> { group_by: s is second(placed) }")[0] == [(1,)]
+    for text in "region::string", "concat(region, '')":
+        assert len(shop.ask(f"orders -> {{ group_by: s is {text} }}")[0]) == 2
+    assert shop.ask("orders -> { group_by: s is y::string, region }")[1].startswith("read")

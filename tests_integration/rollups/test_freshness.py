@@ -58,6 +58,40 @@ def test_on_a_raw_table_it_holds_for_its_own_run_or_for_an_age(shop):
 
 
 @on_duckdb
+def test_no_age_accepts_other_code_or_givens_upstream(shop):
+    clean = "given: LEAST :: number is 0\nquery: clean"
+    view = "#(dagster) materialize=view\nquery: v is clean -> { select: *; where: id < 9 }"
+    sources = SOURCES.replace("query: clean", clean).replace("* }", "*; where: id > $LEAST }")
+    shop.write(sources=sources.replace("source: orders is clean", f"{view}\nsource: orders is v"))
+    reason = "was built from other code, givens or tables"
+    shop.build(run={"givens": {"LEAST": 1}})
+    shop.build(only="clean")
+    assert shop.ask(max_age=A_DAY) == passed_over(OLD, reason)
+    shop.build()
+    shop.edit("id < 9", "id < 3")
+    shop.build(only="v")
+    assert shop.ask(max_age=A_DAY) == passed_over(OLD[:1], reason)
+
+
+@on_duckdb
+def test_a_reader_of_a_stale_rollup_is_not_skipped_once_that_is_built_again(shop):
+    shop.write(f"query: q is {BY_REGION}")
+    shop.build(skip_unchanged=True)
+    shop.sql(CHANGE.replace("sales", "clean"))
+    shop.build(only="q", skip_unchanged=True)
+    shop.build(only=f"q {ROLLUP}", skip_unchanged=True)
+    assert shop.rows("q") == NEW
+    assert "Skipped m/q" in shop.build(only=f"q {ROLLUP}", skip_unchanged=True).log
+
+
+@on_duckdb
+def test_a_raw_view_that_reads_the_clock_is_never_rolled_up(shop):
+    shop.sql("CREATE VIEW SCHEMA.so_far AS SELECT * FROM SCHEMA.sales WHERE placed < now()")
+    shop.write(sources=SOURCES.replace("is clean", "is db.table('SCHEMA.so_far')"))
+    assert "may depend on the clock" in shop.build().log
+
+
+@on_duckdb
 def test_a_raw_view_is_not_trusted_across_a_table_that_only_the_reader_waits_for(shop):
     shop.sql("CREATE VIEW SCHEMA.lately AS SELECT * FROM SCHEMA.sales WHERE id > 0")
     queries = f'query: q is {BY_REGION}\n#(dagster) deps=["m/clean"]\nquery: after is {BY_REGION}'

@@ -17,6 +17,15 @@ def qualified(sql: str, dialect: str, prefix: str, parts: int) -> str:
     return spliced(sql, f"{prefix}.", starts)
 
 
+def select_of(statement: str, dialect: str) -> str:
+    """Return the SELECT of a CREATE VIEW, or the whole statement if it cannot be parsed."""
+    try:
+        select = sqlglot.parse_one(statement, dialect).find(exp.Query)
+    except sqlglot.errors.SqlglotError:
+        return statement
+    return select.sql(dialect) if select else statement
+
+
 def tables_read(sql: str, dialect: str) -> list[str]:
     """Return the names of the tables that a SELECT or CREATE VIEW reads, if it can be parsed."""
     try:

@@ -2,6 +2,7 @@
 import { Term } from "../claims/terms.ts";
 import type { ir } from "../internals.ts";
 import { type Change, rewrite, sqlOf } from "../levels/measures.ts";
+import { numberTypeOf } from "../numbers/types.ts";
 import { written } from "./plans.ts";
 
 /** Thrown for an expression that needs more than the grain. The message names what it needs. */
@@ -23,6 +24,19 @@ export function coreOf(term: Term): Term {
   return isWrapper && parts.length && !isInRecord(term) ? coreOf(parts[0]) : term;
 }
 
+/** A number with no fixed scale. One group has 1.0 and 1.00, or 0.0 and -0.0, which read apart. */
+function looseNumberIn(term: Term): Term | undefined {
+  const def = term.field?.fieldDef;
+  const isFraction = def?.type === "number" && !/int/.test(def.numberType ?? "");
+  const isLoose = isFraction && numberTypeOf(def)?.scale === undefined;
+  return isLoose ? term : term.parts.map(looseNumberIn).find(Boolean);
+}
+
+const writesText = (e: ir.Expr) =>
+  e.node === "cast"
+    ? !("dstType" in e) || e.dstType.type === "string"
+    : e.node === "function_call" && /^concat$/i.test(e.name);
+
 const standingFor = (e: ir.Expr, sql: string) =>
   ({ ...written([sql]), typeDef: e.typeDef }) as ir.Expr;
 
@@ -37,6 +51,8 @@ export class Grain {
     const column = this.columns.get(core.sql);
     if (column) return column;
     if (e.node === "field") throw new OffGrain(term.label);
+    const loose = writesText(e) && looseNumberIn(core);
+    if (loose) throw new OffGrain(`${loose.label}::string`);
     try {
       return `(${sqlOf(level, source, this.fromParts(core))})`;
     } catch (error) {
@@ -88,7 +104,8 @@ export class Grain {
 /** The periods within which a truncation, an extraction or a cast to a date has one value. */
 function periodsBehind(e: ir.TimeTruncExpr | ir.TimeExtractExpr | ir.TypecastExpr, zone?: string) {
   const unit = e.node === "cast" ? "dstType" in e && e.dstType.type === "date" && "day" : e.units;
-  if (!unit) return [];
+  // Postgres rounds the fraction of a second that it extracts.
+  if (!unit || (e.node === "extract" && unit === "second")) return [];
   const last = /^(week|day_of_)/.test(unit) ? DAY : PERIODS.indexOf(unit);
   // Malloy truncates to an hour in UTC, and some zones start their days within such an hour.
   const first = zone && !(e.node === "trunc" && last < DAY) ? DAY : 0;

@@ -123,21 +123,33 @@ class DuckDBCatalog(DuckDBConnection):
             if self.names_target(path, Target(name, schema))
         }
 
-    def _view_sources(self, paths: Collection[str]) -> Iterable[str]:
-        for path in paths:
+    def _views(self, paths: Collection[str]) -> Iterable[tuple[str, Target, str]]:
+        """Yield each of these names that is a view's, with the view and its SQL."""
+        for path in filter(self.possible_views(paths).__contains__, paths) if paths else ():
             *_, table = self.name_parts(path) or [""]
             for *parts, sql in self.execute(
                 "SELECT view_name, schema_name, database_name, sql FROM duckdb_views()"
                 f" WHERE NOT internal AND lower(view_name) = lower({self.literal(table)})"
             ):
                 if self.names_target(path, view := Target(*parts)):
-                    from dagster_malloy_warehouses.views import tables_read
-                    from malloy_core.project.sql_blocks import unknown_functions
+                    yield path, view, sql
 
-                    yield from (self._as_read_by(view, name) for name in tables_read(sql, "duckdb"))
-                    # It may read tables through a macro, or by names that it computes.
-                    if "query_table" in sql or unknown_functions(sql, "duckdb"):
-                        yield from self._scanned(f"FROM {self.relation(view)}")
+    def _view_definitions(self, paths: Collection[str]) -> dict[str, str]:
+        if not (views := list(self._views(paths))):
+            return {}
+        from dagster_malloy_warehouses.views import select_of
+
+        return {path: select_of(sql, "duckdb") for path, _, sql in views}
+
+    def _view_sources(self, paths: Collection[str]) -> Iterable[str]:
+        for _, view, sql in self._views(paths):
+            from dagster_malloy_warehouses.views import tables_read
+            from malloy_core.project.sql_blocks import unknown_functions
+
+            yield from (self._as_read_by(view, name) for name in tables_read(sql, "duckdb"))
+            # It may read tables through a macro, or by names that it computes.
+            if "query_table" in sql or unknown_functions(sql, "duckdb"):
+                yield from self._scanned(f"FROM {self.relation(view)}")
 
     def _as_read_by(self, view: Target, path: str) -> str:
         """Return what a name means to a view, which looks in its own schema and database first."""

@@ -40,6 +40,8 @@ class Task:
     """The tasks that it joins. If one of them has to be skipped, the others still run."""
     reason: str = ""
     """See `Selection.reasons`."""
+    follows: Sequence["Task"] = field(default=(), repr=False)
+    """The tasks that it waits for, and runs after even if they fail."""
 
     @classmethod
     def joining(cls, parts: Sequence["Task"]) -> "Task":
@@ -106,9 +108,11 @@ class Planner:
         tasks: dict[Key, Task] = {}
         for key in in_order(roots, self._needs):
             # Only the check of another load can name an asset that is built from this one.
-            before = [tasks[other] for other in dict.fromkeys(self._needs(key)) if other in tasks]
+            before = {other: tasks[other] for other in self._needs(key) if other in tasks}
+            follows = [before.pop(other) for other in self._optional(key) if other in before]
             model, checks = self._selected.get(key), self._blocking.get(key, ())
-            tasks[key] = Task(key, model, checks, before, reason=self._reasons.get(key, ""))
+            reason = self._reasons.get(key, "")
+            tasks[key] = Task(key, model, checks, [*before.values()], (), reason, follows)
         # An asset's column checks share a statement, and so a task.
         after: dict[object, list[Task]] = {}
         for check in others:
@@ -121,6 +125,12 @@ class Planner:
     def _needs(self, key: Key) -> list[Key]:
         model = self._graph.models.get(key)
         return [*(model.needs if model else ()), *self._edges.get(key, ())]
+
+    def _optional(self, key: Key) -> list[Key]:
+        """Return the rollups that a model can do without. A blocking check must pass as ever."""
+        model, edges = self._graph.models.get(key), self._edges.get(key, ())
+        rollups = model.rollups if model else ()
+        return [each for each in rollups if each not in self._blocking and each not in edges]
 
     def _add(self, check: Check, guarded: Key, needs: Sequence[Key]) -> None:
         self._blocking.setdefault(guarded, []).append(check)

@@ -128,7 +128,7 @@ class Run:
         def work(task: Task) -> Outcome:
             model, request = task.model, self._request(task)
             decision = forecast(self.context, model, request, self._foreseen) if model else None
-            stops = bool(model and decision and decision.error and not model.is_rollup)
+            stops = bool(decision and decision.error)
             return Outcome(decision=decision, stops_downstream=stops)
 
         return self.scheduler.schedule(tasks, work)
@@ -225,8 +225,7 @@ class Run:
             node = task.model.node if task.model else task.checks[0].node
             failures.append(Failure(node, task.label, error))
         self.context.findings.passed.update(each.check for each in audit.results if each.passed)
-        is_optional = task.model and task.model.is_rollup  # Its readers can read its source.
-        stops = bool(failures and not is_optional) or any(each.blocked for each in audit.results)
+        stops = bool(failures) or any(each.blocked for each in audit.results)
         return Outcome(result, tuple(audit.results), (*audit.failures, *failures), stops)
 
     def _request(self, task: Task) -> Request:

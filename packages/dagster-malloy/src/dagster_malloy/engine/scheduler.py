@@ -57,7 +57,7 @@ class Scheduler:
         A task starts only once the caller has taken the outcomes of all that it needs, so a
         DataFrame is with its IO manager by then.
         """
-        graph = TopologicalSorter({task: task.needs for task in tasks})
+        graph = TopologicalSorter({task: (*task.needs, *task.follows) for task in tasks})
         graph.prepare()
         ready: list[tuple[Task, Task]] = []  # Each as planned, and what is left of it to run.
         stopped: set[Task] = set()

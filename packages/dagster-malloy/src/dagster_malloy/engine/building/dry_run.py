@@ -74,7 +74,7 @@ class DryRun:
         model, failures = task.model, []
         if model:
             failures = _faults(model.node, model.label, partial(self._model, model))
-            if failures and model.key not in self._foreseen and not model.is_rollup:
+            if failures and model.key not in self._foreseen:
                 return Outcome(failures=tuple(failures), stops_downstream=True)
         for check in filter(self._checks.__contains__, task.checks):
             scope = Scope(self._context, check, is_dry=True)

@@ -199,7 +199,8 @@ class _Builder:
                 deps = [*beneath, *(n for n in node.closure() if n in self._guarded_elsewhere)]
             if node.definition.kind == "source":
                 key = source_key(key, self._keys(t for t in beneath if isinstance(t, Table)))
-        rollups = self._rollups(node)
+        needed = self._keys(direct)
+        rollups = [each for each in self._rollups(node) if self.key_of(each) not in needed]
         return replace(
             draft,
             key=key,

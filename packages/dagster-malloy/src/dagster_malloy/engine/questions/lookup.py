@@ -70,7 +70,7 @@ def require_known_givens(
 def _question(loads: Sequence[_Load], text: str, givens: Mapping[str, object]) -> _Found:
     text = clean_text(text)
     name = text.strip()
-    if found := _named(loads, name):
+    if found := _named(loads, name, (*_KINDS, "rollup")):
         if not (runnable := [each for each in found if _is_runnable(each.node)]):
             raise ConfigError(
                 f'"{name}" is a source. Ask something of it, as in "{name} -> {{ select: * }}", or '
@@ -122,7 +122,7 @@ def _load_for(loads: Sequence[_Load], entry: ModelFile) -> int:
     return next((at for at, load in enumerate(loads) if loads[1:] and fits(load.project)), 0)
 
 
-def _named(loads: Sequence[_Load], name: str) -> list[_Found]:
+def _named(loads: Sequence[_Load], name: str, kinds: Sequence[str] = _KINDS) -> list[_Found]:
     """Return each definition that has a name or key, once, with the load that builds it."""
     found: dict[object, _Found] = {}
     for at, (project, models) in enumerate(loads):
@@ -130,7 +130,7 @@ def _named(loads: Sequence[_Load], name: str) -> list[_Found]:
         for node in [near] if near else project.nodes():
             model = models.get(node.id)
             is_it = near or name == node.title or ("/" in name and model and name == model.label)
-            if (is_it or (model and model.key == (name,))) and node.definition.kind in _KINDS:
+            if (is_it or (model and model.key == (name,))) and node.definition.kind in kinds:
                 place = (scope.root / node.file).resolve(), node.title
                 if place not in found or scope.selects(node.file):
                     found[place] = _Found(at, node)

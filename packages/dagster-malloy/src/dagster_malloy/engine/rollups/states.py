@@ -25,7 +25,7 @@ class UnreadableError(Exception):
 
 class State(NamedTuple):
     code: str
-    """Its SQL with the givens in it, and which tables that reads."""
+    """Its SQL with the givens in it, which tables that reads, and the code of our own."""
     inputs: str
     unknown: str
     """An input whose version holds only for this run, if there is one."""
@@ -35,6 +35,7 @@ class _Version(NamedTuple):
     place: str
     rows: object
     """None if nothing shows whether they have changed."""
+    code: str = ""
 
 
 class States:
@@ -49,7 +50,7 @@ class States:
         """Raises `UnreadableError` if the rollup's rows depend on when or by whom it is built."""
         versions = list(self._versions(rollup, set()))
         unknown = next((each.place for each in versions if each.rows is None), "")
-        code = digest(rollup.aggregation, [each.place for each in versions])
+        code = digest(rollup.aggregation, [(each.place, each.code) for each in versions])
         return State(code[:12], digest(versions, unknown and self._run)[:12], unknown)
 
     def require_unprotected(self, connection: str, path: str) -> None:
@@ -91,16 +92,15 @@ class States:
         mark = resolver.mark_of(read)
         if model.role == "view" and mark and (query := self._as_stored(read, mark)):
             self.require_unprotected(read.connection, path)
-            yield _Version(str(target), query.fingerprint)
+            yield _Version(str(target), "", query.fingerprint)
             yield from self._versions(query, seen)
         elif mark and mark.strategy not in ("", View.name):
             self.require_unprotected(read.connection, path)
-            yield _Version(
-                str(target), (mark.began, mark.data_version) if mark.data_version else None
-            )
+            rows = (mark.began, mark.data_version) if mark.data_version else None
+            yield _Version(str(target), rows, mark.code)
         else:
             self._require_steady(read.connection, path)
-            yield _Version(str(target), None)
+            yield _Version(str(target), None, mark.code if mark else "")
 
     def _as_stored(self, read: ModelRead, mark: Mark) -> CompiledQuery | None:
         """Return the query of one of our views, if that is what the database runs for it."""

@@ -81,7 +81,12 @@ class DataVersions:
             proofs.append(self._of_input(read))
             if proofs[-1] is None:
                 return None
-        return None if self.calls_user_function(query) else digest(query.fingerprint, proofs)
+        # After an edit by hand of its input, a rollup has other rows until it is built again.
+        for model in self._resolver.graph.models.values() if query.routing.read else ():
+            if model.is_rollup and model.label in query.routing.read:
+                proofs.append(self._of_model(model))
+        is_unknown = None in proofs or self.calls_user_function(query)
+        return None if is_unknown else digest(query.fingerprint, proofs)
 
     def calls_user_function(self, query: CompiledQuery) -> bool:
         """A name that is built into some database, such as `safe_divide`, may be a user's here."""

@@ -1,4 +1,4 @@
-"""Prints the rows of docs/performance.md, each as it is measured. Every timing goes to stderr."""
+"""Prints the figures behind docs/performance.md, each as it is measured. Every timing goes to stderr."""
 
 import argparse
 import sys
@@ -13,6 +13,7 @@ from tests_integration.benchmarks import (
     declared_checks,
     features,
     headline,
+    imported,
     incremental,
     keys,
     planner,
@@ -29,6 +30,7 @@ from tests_integration.benchmarks.timing import HEADER
 CASES = {
     case.__name__: case
     for case in [
+        imported.imported,
         headline.peers_duckdb,
         headline.peers_postgres,
         headline.skipping,
@@ -84,6 +86,8 @@ def main():
     }.items():
         parser.add_argument(flag, metavar="PATH", type=folder, help=text)
     option = parser.add_argument
+    built = "dbt projects on DuckDB, each compiled, with its profiles.yml and warehouse.duckdb"
+    option("--dbt-project", metavar="PATH", nargs="+", type=folder, help=built)
     option("--only", metavar="NAME", nargs="+", choices=CASES, help=", ".join(CASES))
     option("--repeats", metavar="N", type=int, default=3, help="timings of each side (default: 3)")
     options = vars(parser.parse_args())

@@ -84,6 +84,7 @@ class Bench:
     dbt: Path | None
     sqlmesh: Path | None
     samples: Path | None
+    dbt_project: list[Path] | None
 
     @cached_property
     def folder(self):

@@ -217,3 +217,12 @@ def test_a_views_values_are_computed_even_where_none_can_be_null(database, value
         publish(
             database.adapter(), Build(Target("v"), query(f"SELECT {value} AS v FROM big"), View())
         )
+
+
+def test_describing_sql_runs_no_second_statement(database):
+    adapter, table = database.adapter(), database.table("kept")
+    adapter.execute(f"CREATE TABLE {table} AS SELECT 1 AS a")
+    with pytest.raises(DatabaseError, match="several statements"):
+        adapter.describe_query(f"SELECT 'é' AS a; DROP TABLE {table}")
+    assert len(adapter.describe_query(f"SELECT 'é;' AS b, a /* ; */ FROM {table}; -- ;")) == 2
+    adapter.close()

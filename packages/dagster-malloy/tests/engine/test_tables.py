@@ -304,6 +304,8 @@ def test_givens_can_be_dates_decimals_and_environment_variables(shop, monkeypatc
         assert shop.sql("FROM q") == [(date(2024, 2, 29), Decimal("1.25"), "north")]
     wrong = MalloyResource(givens={**givens, "D": "2024-02-30"})
     assert 'The given "D" must be a date' in shop.run(assets, malloy=wrong).error
+    wrong = MalloyResource(givens={**givens, "E": "\ud800"})
+    assert 'The given "E" is not valid Unicode' in shop.run(assets, malloy=wrong).error
 
 
 def test_two_loads_cannot_build_one_table(shop):

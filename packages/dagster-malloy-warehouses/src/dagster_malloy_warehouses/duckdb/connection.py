@@ -27,6 +27,7 @@ from dagster_malloy_warehouses.duckdb.syntax import (
 from dagster_malloy_warehouses.settings import duckdb_file
 from dagster_malloy_warehouses.syntax import RESULT, select_from
 from malloy_core.compile.types import Column, CompiledQuery
+from malloy_core.errors import DatabaseError
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -45,6 +46,12 @@ class _Loan:
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         return self.batch.__arrow_c_stream__(requested_schema)
+
+
+def _has_second_statement(sql: str) -> bool:
+    tokens, text = duckdb.tokenize(sql) if ";" in sql else [], sql.encode()
+    starts = bytes(text[at] for at, kind in tokens if kind != duckdb.token_type.comment)
+    return b";" in starts.rstrip(b";")
 
 
 class DuckDBConnection(DuckDBSyntax, Adapter):
@@ -171,6 +178,8 @@ class DuckDBConnection(DuckDBSyntax, Adapter):
         return any(sign in str(error).partition("\n")[0] for sign in signs)
 
     def describe_query(self, sql: str) -> tuple[Column, ...]:
+        if _has_second_statement(sql):  # DuckDB would describe the first, and run the others.
+            raise DatabaseError("This SQL has several statements. Leave only one query.")
         return tuple(Column(name, type) for name, type, *_ in self.execute(f"DESCRIBE {sql}"))
 
     def result_columns(self, sql: str) -> tuple[Column, ...]:

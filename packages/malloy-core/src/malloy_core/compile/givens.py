@@ -35,6 +35,7 @@ _FIXED = {
 
 _INERT = re.compile(r"[A-Za-z0-9_ :.|+-]{1,256}")
 """Text that every dialect writes into a literal unchanged. Redshift's would cut longer text."""
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class GivenValue(Struct, frozen=True):
@@ -172,6 +173,8 @@ def _plain(value: Any, given: Node) -> Any:
         raise ModelError(
             [given.problem(f'The given "{given.name}" must be a date, as YYYY-MM-DD.')]
         )
+    if isinstance(value, str) and _SURROGATE.search(value):
+        raise ModelError([given.problem(f'The given "{given.name}" is not valid Unicode.')])
     if isinstance(value, Mapping):
         return {str(name): _plain(item, given) for name, item in value.items()}
     if isinstance(value, list | tuple):

@@ -230,13 +230,14 @@ def test_a_repair_keeps_the_period_in_which_a_purged_source_now_begins(shop):
         query: monthly is sales -> { group_by: m is d.month; aggregate: takings }
         #(dagster) refresh=incremental watermark=m merge_key=m
         query: by_key is sales -> { group_by: m is d.month; aggregate: takings }
-        #(dagster) refresh=incremental watermark=d
-        query: rows_ is sales -> { select: d, amount }
+        #(dagster) refresh=incremental watermark=d on_change=keep
+        query: rows_ is sales -> { where: amount > 0; select: d, amount }
     """
     later = "(0, 'a', DATE '2023-12-09', 7), (8, 'a', DATE '2024-01-02', 8)"
     shop.change(f"INSERT INTO {{raw}} VALUES {later}, (9, 'a', DATE '2024-02-09', 9)")
     shop.write(monthly, sources=SALES)
     shop.build()
+    shop.edit("amount > 0", "amount > -1")
     shop.change("DELETE FROM {raw} WHERE {id} < 3")
     error = shop.attempt(run=since("2024-01-02")).error
     assert error.count("may have lost a part") == 3
@@ -296,3 +297,15 @@ def test_a_reader_by_local_days_goes_back_to_the_day_on_which_a_repair_began_the
     shop.change(f"UPDATE {shop.schema}.raw_events SET {{amount}} = 20 WHERE {{amount}} = 2")
     shop.build(run=since("2024-01-02"))
     assert amounts(shop, "local_") == [1, 20, 3, 4]
+
+
+@local
+def test_a_repair_tells_a_row_that_fails_a_filter_from_one_that_the_source_dropped(shop):
+    shop.change("INSERT INTO {raw} VALUES (8, 'a', DATE '2024-01-02', 8)")
+    shop.write(KEYED.replace("merge_key=id", "full_refresh=false"), sources=SALES)
+    shop.build()
+    shop.change("DELETE FROM {raw} WHERE {id} = 8")
+    assert "would lose 1 of the rows" in shop.attempt(run=since("2024-01-01")).error
+    shop.change("INSERT INTO {raw} VALUES (8, 'a', DATE '2024-01-02', 0)")
+    shop.build(run=since("2024-01-01"))
+    assert amounts(shop, "keyed", "amount") == [1, 2, 3]

@@ -293,7 +293,7 @@ class Incremental(Strategy):
         mirrors = self._mirrors(basis) and not (new.key and self.keep_on_change)
         # The oldest rows upstream may have moved, or someone may have deleted them.
         mirrors = mirrors and (window.input_reaches_back() or self._is_intact(adapter))
-        window = replace(window, mirrors=mirrors, mends=bool(self.rewind and self.eras(basis)))
+        window = replace(window, mirrors=mirrors)
         if not new.key:
             window.require_history(self.start, self.may_rebuild)
             yield new
@@ -308,7 +308,8 @@ class Incremental(Strategy):
         of = new.spec.columns
         latest = self.latest_rows(adapter, of), self.latest_rows(adapter, basis.columns)
         column = adapter.column_in(of, self.watermark or "")
-        return Window(adapter, basis.target, new, self.inputs, column, *latest)
+        mends = bool(self.rewind and self.eras(basis))
+        return Window(adapter, basis.target, new, self.inputs, column, *latest, mends=mends)
 
     def _is_intact(self, adapter: Adapter) -> bool:
         """Tell whether the tables upstream have all the rows that their runs have left them."""

@@ -1,8 +1,7 @@
 """Refuses a repair that would recompute old rows from a source which has since dropped them."""
 
-from dagster_malloy_warehouses.adapter import MergeKey
 from dagster_malloy_warehouses.build.strategies.window import Window
-from dagster_malloy_warehouses.syntax import RESULT, subquery
+from dagster_malloy_warehouses.syntax import RESULT, select_from
 from malloy_core.errors import DatabaseError
 
 _REMEDY = "or restore the source. If the rows should go, delete them first."
@@ -12,23 +11,34 @@ def require_sources(window: Window, settled: str, has_key: bool) -> None:
     """`settled` holds for the stored rows that only the repair touches. A key keeps lost rows."""
     replaced = f"{window.latest_stored} AND {settled}"
     if not has_key:
-        _require_watermarks(window, replaced)
+        _require_rows(window, replaced)
     _require_first_period(window, replaced, has_key)
 
 
-def _require_watermarks(window: Window, lost: str) -> None:
-    assert window.watermark is not None
-    adapter, key = window.adapter, MergeKey((window.watermark,))
+def _require_rows(window: Window, replaced: str) -> None:
+    """Each watermark must have as many rows as before, in the result or in the unfiltered input.
+
+    One row is enough where groups may have merged, or other code may have repeated the rows.
+    """
+    adapter, at = window.adapter, window.at
+    stored = adapter.rows_where(window.target, replaced)
+    parts = [
+        f"SELECT {at} AS _at, 1 AS _old, 0 AS _new, 0 AS _input FROM {stored}",
+        f"SELECT {at}, 0, 1, 0 FROM {window.new.relation} AS {RESULT}",
+    ]
     with window.changes() as changes:
-        for rows in (window.new.relation, *[subquery(changes)] * bool(changes)):
-            lost += f" AND NOT {adapter.has_key_in(key, rows)}"
+        if changes:
+            parts.append(f"{select_from(changes, f'{at}, 0, 0, 1')}\nWHERE {window.latest}")
+        rows, least = "\nUNION ALL ".join(parts), "1" if window.groups or window.mends else "_had"
         [(count, last)] = adapter.execute(
-            f"SELECT COUNT(*), MAX({window.at}) FROM {adapter.rows_where(window.target, lost)}"
+            "SELECT SUM(_had - _has), MAX(_at) FROM (SELECT _at, SUM(_old) AS _had,"
+            f" GREATEST(SUM(_new), SUM(_input)) AS _has FROM ({rows}) AS _rows GROUP BY _at"
+            f") AS _counts WHERE _has < {least}"
         )
     if count:
         raise DatabaseError(
-            f'The repair would lose {count:,} of the rows of "{window.target}", which its source '
-            f"no longer has, so it was left alone. Give a `since` after {last}, {_REMEDY}"
+            f'The repair would lose {int(count):,} of the rows of "{window.target}", which its '
+            f"source no longer has, so it was left alone. Give a `since` after {last}, {_REMEDY}"
         )
 
 

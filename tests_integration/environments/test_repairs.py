@@ -309,3 +309,19 @@ def test_a_repair_tells_a_row_that_fails_a_filter_from_one_that_the_source_dropp
     shop.change("INSERT INTO {raw} VALUES (8, 'a', DATE '2024-01-02', 0)")
     shop.build(run=since("2024-01-01"))
     assert amounts(shop, "keyed", "amount") == [1, 2, 3]
+
+
+@local
+def test_a_snapshot_that_keeps_its_versions_sends_no_reader_of_them_back(shop):
+    readers = """
+        #(dagster) materialize=snapshot merge_key=id
+        query: history is keyed -> { select: id, amount }
+        #(dagster) refresh=incremental watermark=valid_from full_refresh=false
+        query: versions is db.table('SCHEMA.history') -> { select: amount, valid_from }
+    """
+    shop.write(KEYED + readers, sources=SALES)
+    shop.build()
+    shop.change("UPDATE {raw} SET {amount} = 20 WHERE {id} = 2")
+    shop.build(only="keyed", run=since("2024-01-02"))
+    shop.build()
+    assert values(shop, "versions", "amount") == [(1,), (2,), (3,), (20,)]

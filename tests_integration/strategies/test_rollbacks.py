@@ -55,8 +55,8 @@ def killed(database, repair, is_time):
 def test_a_repair_that_dies_before_any_write_leaves_the_old_rows_or_the_new(database, strategy):
     right, repair = deployed(database, strategy)
     wrong = stored(database)
-    if database.name == "trino":
-        # Each statement commits, so a look before each shows what a kill there would leave.
+    if not database.adapter().transactional_ddl:
+        # These are slow, and a look before each write shows what a kill there would leave.
         def is_announced(_):
             return stored(database) != wrong or read_mark(watcher, repair.target).repairs
 

@@ -117,6 +117,8 @@ class Snapshot(Strategy):
     def repairs(self, basis: Basis, definition: str) -> tuple[Repair, ...]:
         if self.rollback:
             return (Repair(basis.began, definition, self.rollback.start),)
+        if basis.repaired and basis.mark and not self.updated_at:  # Its old versions stay.
+            return (Repair(basis.began, definition, repairs.as_text(basis.began)),)
         return super().repairs(basis, definition)
 
     def adds_to_table(self, basis: Basis) -> bool:

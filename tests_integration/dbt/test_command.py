@@ -11,7 +11,8 @@ from dagster_malloy.dbt_import.destination import without_credentials
 from tests_integration.dbt.projects import Project
 
 ORDERS = "select * from {{ source('raw', 'orders') }}"
-LATER = ORDERS + "{% if is_incremental() %} BLOCK {% endif %}"
+IF = "{% if is_incremental() %} BLOCK {% endif %}"
+LATER = ORDERS + IF
 
 
 @pytest.fixture
@@ -44,9 +45,9 @@ def project(tmp_path, capsys):
     return project
 
 
-def incremental(project, name, block, built="SELECT * FROM orders", **config):
+def incremental(project, name, block, built="SELECT * FROM orders", around=LATER, **config):
     project.sql(f"CREATE TABLE {name} AS {built}")
-    sql = LATER.replace("BLOCK", block) if block else ORDERS
+    sql = around.replace("BLOCK", block) if block else ORDERS
     project.add("model", name, sql, {"materialized": "incremental", "unique_key": "id", **config})
 
 
@@ -86,7 +87,15 @@ def test_incremental_logic_becomes_tags_and_never_a_plain_table(project):
     highest = "(select max(seen) from {{ this }})"
     cases = {
         "plain": (f"where seen > {highest}", {}),
-        "reversed": (f"-- Only new rows.\nand {highest} <= orders.seen", {}),
+        "reversed": (f"-- Only new rows.\nand {highest} <= orders.seen", {"around": f"{ORDERS} where id > 0 {IF}"}),
+        "in_cte": (f"where seen > {highest}", {"around": f"with o as ({LATER}) select o.* from o join (select 1 as id) as c using (id)"}),
+        "both_branches": (f"where seen > {highest}", {"around": f"{LATER} union all {LATER}"}),
+        "one_branch": (f"where seen > {highest}", {"around": f"{ORDERS} union all {LATER}"}),
+        "after_or": (f"and seen > {highest}", {"around": f"{ORDERS} where id = 1 or id = 2 {IF}"}),
+        "in_subquery": (f"where seen > {highest}", {"around": f"{ORDERS} where id in (select id from ({LATER}) as e)"}),
+        "in_on": (f"and o.seen > {highest}", {"around": f"{ORDERS} as o left join (select 1 as n) as c on n = id {IF}"}),
+        "joined": (f"where e.seen > {highest}", {"around": f"select o.* from ({ORDERS}) as o join ({ORDERS}) as e using (id) {IF}"}),
+        "midnight": ("where seen >= (select max(seen)::date from {{ this }})", {}),
         "hours": (f"where seen >= {highest} - interval '36 hours'", {}),
         "days": ("where day >= (select max(day) - 2 from {{ this }})", {}),
         "appended": (f"where seen > {highest}", {"incremental_strategy": "append"}),
@@ -111,6 +120,10 @@ def test_incremental_logic_becomes_tags_and_never_a_plain_table(project):
 
     assert {name: tags(name) for name in cases} == {
         **dict.fromkeys(("plain", "reversed"), "watermark=seen merge_key=id"),
+        **dict.fromkeys(("in_cte", "both_branches"), "watermark=seen merge_key=id"),
+        **dict.fromkeys(("one_branch", "after_or", "in_subquery"), "review merge_key=id"),
+        **dict.fromkeys(("in_on", "joined"), "review merge_key=id"),
+        "midnight": 'watermark=seen merge_key=id lookback="1 day"',
         "hours": 'watermark=seen merge_key=id lookback="36 hours"',
         "days": 'watermark=day merge_key=id lookback="2 days"',
         "appended": "watermark=seen",
@@ -144,6 +157,13 @@ def test_no_value_of_an_environment_variable_and_no_password_is_written(project)
     project.add("model", "literal", f"from postgres_scan('host=db password={secret}', 'a', 'b')")
     project.add("model", "clean", "{# env_var('KEY') #} select 1 as s", {"post-hook": [{"sql": secret}]}, compiled_code="select 1 as s")  # fmt: skip
     project.test("accepted_values", "clean", "s", f"from {{model}} where s = '{secret}'", values=[variable])  # fmt: skip
+    project.add("model", "by_context", "select '{{ context['env_var']('KEY') }}'", **holds)
+    project.add("model", "by_graph", "select '{{ graph.nodes[id].description }}'", **holds)
+    where = {"not_null": {"config": {"where": f"s <> '{variable}'"}}}
+    columns = [{"name": "s", "data_tests": ["unique", where]}]
+    project.file("models/tests.yml", json.dumps({"models": [{"name": "clean", "columns": columns}]}))  # fmt: skip
+    project.test("not_null", "clean", "s", "from {model}", {"where": f"s <> '{secret}'"})
+    project.nodes["not_null_clean_s"] |= {"file_key_name": "models.clean", "original_file_path": "models/tests.yml"}  # fmt: skip
     macros = {
         f"macro.shop.{name}": {"unique_id": f"macro.shop.{name}", "name": name, "package_name": "shop", "macro_sql": body}
         for name, body in {"outer": "{{ adapter.dispatch('key')() }}{{ key() }}", "default__key": variable}.items()
@@ -152,6 +172,24 @@ def test_no_value_of_an_environment_variable_and_no_password_is_written(project)
     assert [name for name in files if name.endswith(".sql")] == ["clean.sql"]
     assert not [name for name, text in files.items() if secret in text]
     assert "accepted_values_clean_s" in files["IMPORT.md"]
+
+
+def test_a_frozen_value_needs_a_review_however_it_was_reached(project):
+    table = {"name": "daily", "identifier": "d_{{ modules.datetime.date.today().year }}"}
+    project.file("models/raw.yml", json.dumps({"sources": [{"name": "raw", "tables": [table]}]}))
+    project.add("source", "daily", original_file_path="models/raw.yml")
+    project.add("model", "dated", "select * from {{ source('raw', 'daily') }}")
+    fixed = {"compiled_code": "select 1 as n"}
+    project.add("model", "clock", "{% set d = modules.datetime.datetime %}{{ d.now() }}", **fixed)
+    project.add("model", "by_get", "{{ target.get('name') }}", **fixed)
+    project.add("model", "by_alias", "{% set t = target %}{{ t.name }}", **fixed)
+    project.add("model", "e", "{{ run_started_at }}", {"materialized": "ephemeral"}, **fixed)
+    cte = " __dbt__cte__e as (select 1 as n)"
+    inlined = f"with{cte}, e as (select 2 as m) select * from __dbt__cte__e, e"
+    project.add("model", "inlined", compiled_code=inlined, extra_ctes=[{"id": "model.shop.e", "sql": cte}])  # fmt: skip
+    project.add("model", "plain", "{% set t = target.type %}{{ t.name }}{{ dates.now() }}", **fixed)
+    reviewed = {name[:-4] for name, text in project.files().items() if " review=" in text}
+    assert reviewed == {"dated", "clock", "by_get", "by_alias", "e", "inlined"}
 
 
 @pytest.mark.parametrize(

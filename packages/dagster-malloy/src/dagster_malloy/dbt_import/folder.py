@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from dagster_malloy.dbt_import.manifest import Manifest, Node, read_manifest
 from malloy_core.errors import ConfigError
 from malloy_core.project.files import read_text
 
+TESTS = ("tests", "data_tests")
 _SETTINGS = "dbt_project.yml"
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -66,6 +68,21 @@ class DbtFolder:
         entries = self._with_jinja(self.file(package, path)).get(section) or ()
         return [each for each in entries if isinstance(each, dict) and each.get("name") == name]
 
+    def declarations(self, node: Node) -> list[dict[str, Any]]:
+        """Return the entries that describe a node. The manifest has only their rendered values."""
+        package, file = node.package_name, node.original_file_path
+        if node.resource_type == "source":
+            sources = self.entries(package, file, "sources", node.source_name or "")
+            tables = (t for each in sources for t in each.get("tables") or ())
+            own = [t for t in tables if isinstance(t, dict) and t.get("name") == node.name]
+            return own + [{k: v for k, v in each.items() if k != "tables"} for each in sources]
+        if node.test_metadata:
+            section, _, name = (node.file_key_name or "").partition(".")
+            return list(_uses(self.entries(package, file, section, name), node))
+        package, _, file = (node.patch_path or "").rpartition("://")
+        section = "data_tests" if node.resource_type == "test" else f"{node.resource_type}s"
+        return self.entries(package, file, section, node.name) if file else []
+
     def was_full_refresh(self) -> bool | None:
         """Tell whether the command that wrote the manifest had --full-refresh, if that is known."""
         file = self._target / "run_results.json"
@@ -84,9 +101,30 @@ class DbtFolder:
         return read_text(file, str(file)) if file.is_file() else ""
 
 
+def _uses(entries: Any, test: Node, are_columns: bool = False) -> Iterator[dict[str, Any]]:
+    """Yield the settings of each use of a generic test on its column, without the arguments."""
+    assert test.test_metadata is not None
+    generic, wanted = test.test_metadata, (test.column_name or "").strip('"`')
+    for entry in (each for each in entries or () if isinstance(each, dict)):
+        name = str(entry.get("name")).strip('"`') if are_columns else ""
+        for key in "tables", "versions", "columns":
+            yield from _uses(entry.get(key), test, key == "columns")
+        uses = [use for key in TESTS for use in entry.get(key) or () if isinstance(use, dict)]
+        for use in uses if name == wanted else ():
+            called, given = (
+                (use["test_name"], use) if "test_name" in use else next(iter(use.items()))
+            )
+            if str(called).rpartition(".")[2] == generic.name and isinstance(given, dict):
+                yield {k: v for k, v in given.items() if k not in ("arguments", *generic.kwargs)}
+
+
 def _yaml_with_jinja(file: Path) -> dict[str, Any]:
     text = read_text(file, str(file)) if file.is_file() else ""
-    return _read_yaml(file) if re.search(r"var\b|\btarget\b", text) else {}
+    return (
+        _read_yaml(file)
+        if re.search(r"var\b|\b(target|modules|run_started_at|invocation_id)\b", text)
+        else {}
+    )
 
 
 def _read_yaml(file: Path) -> dict[str, Any]:

@@ -98,7 +98,7 @@ def _context(
     adapter = connections.adapter(connection)
     templates = Templates(folder.manifest, folder.variables())
     nodes = folder.manifest.of_type(*BUILT, "test")
-    reaches = {node.unique_id: templates.of_node(node) for node in nodes}
+    reaches = {node.unique_id: templates.of_node(node, folder.declarations(node)) for node in nodes}
     manifest, tainted, notes = without_secrets(folder, templates, reaches)
     database = own_database(manifest, adapter)
     tables, unbuilt = find_tables(manifest, connections, connection, database)

@@ -1,7 +1,7 @@
 """Reads what an incremental model does in a later run, and says it in tags."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
 
@@ -11,6 +11,7 @@ from sqlglot import exp
 
 from dagster_malloy.dbt_import.columns import key_columns, one_or_several
 from dagster_malloy.dbt_import.context import Context
+from dagster_malloy.dbt_import.later_filters import filters_result
 from dagster_malloy.dbt_import.manifest import Node
 from dagster_malloy.dbt_import.names import column_named
 from dagster_malloy.dbt_import.project import Table
@@ -27,6 +28,10 @@ _BLOCK = re.compile(
 )
 _THIS = "_this_"
 _STRATEGIES = ("append", "merge", "delete+insert", "insert_overwrite", "microbatch")
+_UNSUPPORTED = (
+    *("incremental_predicates", "predicates"),
+    *("merge_update_columns", "merge_exclude_columns"),
+)
 _UNITS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 7 * 86400}
 _UNITS |= {"month": 31 * 86400, "quarter": 92 * 86400, "year": 366 * 86400}
 _EARLIER = exp.Sub, exp.DateSub, exp.DatetimeSub, exp.TimestampSub
@@ -50,6 +55,8 @@ class _Start:
     column: str
     time: timedelta = timedelta()
     number: float = 0
+    is_whole_day: bool = False
+    """The highest value is cut to its date."""
 
 
 class _UnclearError(Exception):
@@ -65,15 +72,16 @@ def keeps_rows(context: Context, table: Table) -> bool:
     return bool(asks or node.config.unique_key or re.search("incremental|insert|append", kind))
 
 
-def split(template: str) -> tuple[list[str], str]:
-    """Return the bodies of the blocks `{% if is_incremental() %}`, and the rest."""
-    template = re.sub(r"\{#.*?#\}", "", template, flags=re.DOTALL)
-    return _BLOCK.findall(template), _BLOCK.sub("", template)
+def split(template: str) -> tuple[list[str], list[str]]:
+    """Return the bodies of the blocks `{% if is_incremental() %}`, and the texts around them."""
+    pieces = _BLOCK.split(re.sub(r"\{#.*?#\}", "", template, flags=re.DOTALL))
+    return pieces[1::2], pieces[::2]
 
 
 def has_later_text(node: Node, sql: str) -> bool:
     """Tell whether SQL has the text that a model writes only under `is_incremental()`."""
-    blocks, rest = split(node.raw_code or "")
+    blocks, around = split(node.raw_code or "")
+    rest = "".join(around)
     starts = (squeezed(block.partition("{")[0]) for block in blocks)
     return any(start in squeezed(sql) and start not in squeezed(rest) for start in starts)
 
@@ -127,13 +135,11 @@ def _start(context: Context, table: Table, strategy: str) -> _Start | None:
     node, config = table.node, table.node.config
     if config.materialized != "incremental" or strategy not in _STRATEGIES:
         raise _UnclearError("its materialization or strategy is custom")
-    for (
-        name
-    ) in "incremental_predicates predicates merge_update_columns merge_exclude_columns".split():  # noqa: SIM905
+    for name in _UNSUPPORTED:
         if getattr(config, name):
             raise _UnclearError(f"it has `{name}`")
-    blocks, rest = split(node.raw_code or "")
-    others = context.templates.of_value(rest)
+    blocks, around = split(node.raw_code or "")
+    others = context.templates.of_value("".join(around))
     unclear = _UnclearError("its `is_incremental()` logic is not a filter on a watermark")
     if others.is_incremental or others.asks_for_command or "model.batch" in others.words:
         raise unclear
@@ -144,10 +150,13 @@ def _start(context: Context, table: Table, strategy: str) -> _Start | None:
         # dbt goes back to the beginning of a batch.
         batches = int(config.lookback or 0) + 1
         return _Start(column, timedelta(seconds=batches * _UNITS[config.batch_size]))
-    starts = {_filter(context, table, block) for block in blocks}
-    if len(starts) > 1 or None in starts:
+    filters = [found for block in blocks if (found := _filter(context, table, block))]
+    if len(filters) < len(blocks) or len({start for start, _ in filters}) > 1:
         raise unclear
-    start = next(iter(starts), None)
+    start, terms = filters[0][0] if filters else None, [term for _, term in filters]
+    sql = node.compiled_code or ""
+    if start and not filters_result(sql, around, terms, start.column, context.dialect):
+        raise _UnclearError(f"its filter on `{start.column}` does not hold for all its rows")
     if strategy == "insert_overwrite" and not (
         start and start.column == _partition(context, table)
     ):
@@ -161,8 +170,8 @@ def _partition(context: Context, table: Table) -> str | None:
     return column_named(context.adapter, table, name) if name else None
 
 
-def _filter(context: Context, table: Table, block: str) -> _Start | None:
-    """Read a block of the form `WHERE x >= (SELECT MAX(x) FROM {{ this }})`."""
+def _filter(context: Context, table: Table, block: str) -> tuple[_Start, tuple[str, str]] | None:
+    """Read a block `WHERE x >= (SELECT MAX(x) FROM {{ this }})`. Return `WHERE` and `x` too."""
     sql = _rendered(block)
     if partition := _partition(context, table):
         sql = sql.replace("_dbt_max_partition", f"(SELECT MAX({partition}) FROM {_THIS})")
@@ -179,7 +188,7 @@ def _filter(context: Context, table: Table, block: str) -> _Start | None:
     start = _highest(bound)
     column = start and column_named(context.adapter, table, start.column)
     if start and column and _feeds(context, table, value, column):
-        return _Start(column, start.time, start.number)
+        return replace(start, column=column), (tokens[0].text, value.sql(context.dialect))
     return None
 
 
@@ -198,16 +207,19 @@ def _rendered(block: str) -> str:
 
 def _highest(bound: exp.Expr) -> _Start | None:
     if isinstance(bound, _SAME_TIME):
-        return _highest(bound.this)
+        start = _highest(bound.this)
+        is_date = isinstance(bound, exp.Date) or bound.is_type("date")
+        return replace(start, is_whole_day=True) if start and is_date else start
+    if isinstance(bound, exp.Column) and isinstance(
+        bound.find_ancestor(exp.Max, exp.Select), exp.Max
+    ):
+        return _Start(bound.this.sql())
     if isinstance(bound, exp.Select):
         source = bound.args.get("from_")
         is_plain = len(list(bound.iter_expressions())) == 2 and source and source.name == _THIS
         return _highest(bound.selects[0].unalias()) if is_plain else None
     if isinstance(bound, exp.Max):
-        inner = bound.this
-        while isinstance(inner, _SAME_TIME):
-            inner = inner.this
-        return _Start(inner.this.sql()) if isinstance(inner, exp.Column) else None
+        return _highest(bound.this)
     if not isinstance(bound, _EARLIER + _LATER) or not (start := _highest(bound.this)):
         return None
     step = bound.expression
@@ -218,8 +230,8 @@ def _highest(bound: exp.Expr) -> _Start | None:
     if (back := float(written) * (1 if isinstance(bound, _EARLIER) else -1)) < 0:
         return None
     if unit:
-        return _Start(start.column, start.time + timedelta(seconds=back * _UNITS[unit]))
-    return _Start(start.column, start.time, start.number + back)
+        return replace(start, time=start.time + timedelta(seconds=back * _UNITS[unit]))
+    return replace(start, number=start.number + back)
 
 
 def _feeds(context: Context, table: Table, value: exp.Expr, watermark: str) -> bool:
@@ -239,7 +251,8 @@ def _feeds(context: Context, table: Table, value: exp.Expr, watermark: str) -> b
 def _lookback(context: Context, table: Table, start: _Start) -> str:
     column = context.adapter.column_in(table.columns or (), start.column)
     is_date = column and context.adapter.family(column) == "date"
-    seconds = round((start.time + timedelta(days=start.number if is_date else 0)).total_seconds())
+    days = start.number if is_date else start.number + 1 if start.is_whole_day else 0
+    seconds = round((start.time + timedelta(days=days)).total_seconds())
     if not seconds:
         return f"{start.number:g}" if start.number else ""
     unit = next(u for u in ("day", "hour", "minute", "second") if seconds % _UNITS[u] == 0)

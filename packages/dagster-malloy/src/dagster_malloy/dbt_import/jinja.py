@@ -13,6 +13,7 @@ from malloy_core.project.graph import in_order
 
 _QUERIES = {"run_query", "statement", "load_result", "adapter.execute"}
 _CLOCK = {"run_started_at", "datetime.now", "datetime.utcnow", "datetime.today", "date.today"}
+_NOW = {"now", "utcnow", "today"}
 _COLUMN_LISTS = {"get_columns_in_relation", "get_columns_in_query", "get_column_schema_from_query"}
 _LOOKUPS = {"get_relation", "load_relation", "load_cached_relation", "graph.nodes", "graph.sources"}
 _COMMAND = {"flags.WHICH", "flags.FULL_REFRESH", "should_full_refresh", "invocation_args_dict"}
@@ -52,12 +53,21 @@ class Reach:
         return [source for source, words in sources.items() if words & self.words]
 
     @property
+    def reads_clock(self) -> bool:
+        return bool(_CLOCK & self.words)
+
+    @property
     def lists_columns(self) -> bool:
         return bool(_COLUMN_LISTS & self.words)
 
     @property
     def looks_up_tables(self) -> bool:
         return bool(_LOOKUPS & self.words)
+
+    @property
+    def reads_settings(self) -> bool:
+        """Whether it can read the rendered descriptions and settings of other nodes."""
+        return "graph" in self.words and bool({"description", "meta", "tags"} & self.words)
 
     @property
     def asks_for_command(self) -> bool:
@@ -82,18 +92,24 @@ def words_of(template: str) -> Reach:
     except TemplateSyntaxError:  # Such as a description with a stray brace.
         return Reach(frozenset(re.findall(r"\w+", template)))
     words, variables = set(), set()
-    texts = [text for _, text in tokens] + [""] * 3
+    texts = [text for _, text in tokens] + [""] * 4
+    aliases: dict[str, str] = {}
     for index, (kind, text) in enumerate(tokens):
-        first, second, third = texts[index + 1 : index + 4]
-        if kind == "string" and "env_var(" in text:
+        first, second, third, fourth = texts[index + 1 : index + 5]
+        if kind == "string" and re.search(r"env_var(\(|.$)", text):
             words.add("env_var")
         elif kind == "name":
             words.add(text)
+            if (first, second) == ("=", "target") and third not in (".", "["):
+                aliases[text] = second
             if first in (".", "["):
-                words.add(f"{text}.{second.strip(chr(34) + chr(39))}")
+                member = fourth if (second, third) == ("get", "(") else second
+                words.add(f"{aliases.get(text, text)}.{member.strip(chr(34) + chr(39))}")
             if text == "var" and first == "(":
                 is_literal = second.startswith(("'", '"')) and third in ",)"
                 variables.add(second[1:-1] if is_literal else _ANY_VARIABLE)
+    if "modules.datetime" in words and words & _NOW:  # It may be called under another name.
+        words.add("datetime.now")
     return Reach(frozenset(words), frozenset(variables))
 
 
@@ -121,11 +137,16 @@ class Templates:
                 self._named.setdefault(macro.name, []).append(macro.unique_id)
         self._of_macro = cache(self._macro_reach)
 
-    def of_node(self, node: Node) -> Reach:
+    def of_node(self, node: Node, declarations: Any) -> Reach:
         """Return what went into a node's compiled SQL. Its hooks did not."""
         templates = [node.raw_code or ""]
         if node.test_metadata:
-            given = [node.test_metadata.kwargs, node.unrendered_config, node.config.where]
+            given = [
+                node.test_metadata.kwargs,
+                node.unrendered_config,
+                node.config.where,
+                declarations,
+            ]
             # dbt puts the braces around an argument such as `ref('orders')` itself.
             templates += (re.sub(r"^\s*\w+\(.*\)\s*$", r"{{\g<0>}}", t) for t in texts_in(given))
         hooks = " ".join(hook.sql for hook in node.config.pre_hook + node.config.post_hook)

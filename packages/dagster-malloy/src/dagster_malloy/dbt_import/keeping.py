@@ -133,7 +133,7 @@ def require_compiled(context: Context, globs: Sequence[str]) -> None:
 
 def _has_later_sql(context: Context, node: Node) -> bool:
     """Tell whether compiled SQL has what its template writes only under `is_incremental()`."""
-    blocks, rest = incremental.split(node.raw_code or "")
+    blocks, around = incremental.split(node.raw_code or "")
     if _reads_itself(context, node):
-        return "this" not in context.templates.of_value(rest).words or not blocks
+        return "this" not in context.templates.of_value("".join(around)).words or not blocks
     return incremental.has_later_text(node, node.compiled_code or "")

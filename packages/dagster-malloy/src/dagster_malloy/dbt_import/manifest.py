@@ -169,6 +169,8 @@ class Node(Struct, frozen=True):
     # Generic tests
     test_metadata: TestMetadata | None = None
     attached_node: str | None = None
+    file_key_name: str | None = None
+    """`SECTION.NAME`: the entry of its YAML file that declares it."""
     column_name: str | None = None
     # Sources
     source_name: str | None = None

@@ -6,13 +6,14 @@ from dagster_malloy.dbt_import.columns import columns_named, one_or_several
 from dagster_malloy.dbt_import.context import Context, Draft
 from dagster_malloy.dbt_import.contracts import add_contract
 from dagster_malloy.dbt_import.incremental import MATERIALIZATIONS, Merge
+from dagster_malloy.dbt_import.jinja import Reach
 from dagster_malloy.dbt_import.last_runs import built_with
 from dagster_malloy.dbt_import.manifest import Config, Node
 from dagster_malloy.dbt_import.names import column_named
 from dagster_malloy.dbt_import.project import Note, Table, Topic
 from dagster_malloy.dbt_import.references import repeats_a_column, translated
 from dagster_malloy.dbt_import.snapshots import add_snapshot
-from dagster_malloy.dbt_import.sql_text import as_subquery
+from dagster_malloy.dbt_import.sql_text import as_subquery, ephemeral_names
 
 _HANDLED = {
     *Config.__struct_encode_fields__,
@@ -37,7 +38,10 @@ def add_query(context: Context, table: Table, draft: Draft, merge: Merge | None)
         draft.tags |= merge.tags
         _add_beginning(context, table, draft)
     if merge and merge.doubt:
-        draft.reviews.append(f"is incremental, and {merge.doubt}, so each run merges all its rows")
+        draft.reviews.append(
+            f"is incremental, and {merge.doubt}, so each run merges all its rows, and overwrites "
+            "every column of the stored ones"
+        )
     if query.deps is not None:
         draft.tags["deps"] = query.deps
         draft.note(Topic.DIFFERENT, "Its SQL cannot be parsed, so `deps` lists what it reads.")
@@ -48,6 +52,13 @@ def add_query(context: Context, table: Table, draft: Draft, merge: Merge | None)
 def add_frozen(context: Context, node: Node, draft: Draft) -> None:
     """Say what Jinja computed on the day that dbt compiled."""
     reach = context.reaches[node.unique_id]
+    for name, id in ephemeral_names(node).items():
+        reach |= context.reaches.get(id, Reach()) if name in draft.sql else Reach()
+    for table in (t for t in context.inputs_of(node) if t.node.resource_type == "source"):
+        declared = context.folder.declarations(table.node)
+        place = [entry.get(key) for entry in declared for key in ("schema", "identifier")]
+        if context.templates.of_value(place).reads_clock:
+            draft.reviews.append(f"reads `{table.path}`, whose name dbt took from the clock")
     if sources := reach.frozen_values:
         draft.reviews.append(
             f"holds values that dbt took from {' and '.join(sources)} as it compiled"

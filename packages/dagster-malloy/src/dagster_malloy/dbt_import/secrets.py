@@ -11,14 +11,13 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from dagster_malloy.dbt_import.folder import DbtFolder
+from dagster_malloy.dbt_import.folder import TESTS, DbtFolder
 from dagster_malloy.dbt_import.jinja import Reach, Templates
 from dagster_malloy.dbt_import.manifest import Config, Manifest, Node, Owner
 from dagster_malloy.dbt_import.project import Note, Topic
 from malloy_core.redaction import redact
 
 _PLACES = ("database", "schema", "alias", "identifier", "enabled", "materialized")
-_TESTS = ("tests", "data_tests")
 _WRITTEN = {*Config.__struct_fields__, "tags", "group"} - {*_PLACES, "sql_header"}
 _HIDDEN = re.compile(r"\*\*\*@|=\*\*\*")
 _NAMED_SECTIONS = ("semantic_models", "metrics", "saved_queries", "unit_tests")
@@ -36,10 +35,13 @@ def without_secrets(
     """Return the manifest that may be written from, and why each tainted node is tainted."""
     manifest, tainted, notes = folder.manifest, dict[str, str](), []
 
+    nodes = (manifest.nodes | manifest.sources).items()
+    in_yaml = {id: templates.of_value(_described(folder, node)).secret for id, node in nodes}
+    in_graph = next(filter(None, in_yaml.values()), "")
+
     def clean(node: Node) -> Node:
-        written = {k: v for k, v in node.unrendered_config.items() if k in _WRITTEN}
-        described = templates.of_value([written, _described(folder, node)]).secret
-        if found := reaches.get(node.unique_id, Reach()).secret or described:
+        reach, described = reaches.get(node.unique_id, Reach()), in_yaml[node.unique_id]
+        if found := reach.secret or described or (reach.reads_settings and in_graph):
             tainted[node.unique_id] = f"reaches `{found}`, whose value may be a secret"
         elif has_password(f"{node.compiled_code} {node.relation_name}"):
             tainted[node.unique_id] = "holds a password"
@@ -78,17 +80,8 @@ def has_password(text: str) -> bool:
 
 def _described(folder: DbtFolder, node: Node) -> Any:
     """Return what YAML says of a node, apart from its place and its tests."""
-    if node.resource_type == "source":
-        file, name = node.original_file_path, node.source_name or ""
-        sources = folder.entries(node.package_name, file, "sources", name)
-        tables = (t for each in sources for t in each.get("tables") or ())
-        entries = [t for t in tables if isinstance(t, dict) and t.get("name") == node.name]
-        entries += ({k: v for k, v in each.items() if k != "tables"} for each in sources)
-    else:
-        package, _, file = (node.patch_path or "").rpartition("://")
-        section = "data_tests" if node.resource_type == "test" else f"{node.resource_type}s"
-        entries = folder.entries(package, file, section, node.name) if file else []
-    return _without(entries, (*_PLACES, *_TESTS), depth=8)
+    written = {k: v for k, v in node.unrendered_config.items() if k in _WRITTEN}
+    return [written, _without(folder.declarations(node), (*_PLACES, *TESTS), depth=8)]
 
 
 def _without(value: Any, keys: tuple[str, ...], depth: int) -> Any:

@@ -101,9 +101,12 @@ def _freshness(context: Context, table: Table, draft: Draft) -> tuple[Tags, str]
         if not value or re.search(r'"""|\{', select):
             draft.note(Topic.LEFT_OUT, "Its freshness has no `loaded_at_field` in plain SQL.")
             return None
-    text = "Its freshness is now checked in each build. As in dbt, stale rows stop no model."
+    text = (
+        "Its freshness is checked in each build, and only warns, since `dbt build` does not fail "
+        "on it. Remove `severity=warn` to fail at its `error` limit."
+    )
     draft.note(Topic.DIFFERENT, text)
-    return {"loaded_at": name, "freshness": limits, "blocking": False}, select
+    return {"loaded_at": name, "freshness": limits, "severity": "warn", "blocking": False}, select
 
 
 def _minutes(period: Period) -> int:

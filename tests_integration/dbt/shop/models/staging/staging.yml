@@ -5,7 +5,7 @@ sources:
       - name: orders
         config:
           loaded_at_field: updated_at
-          freshness: {warn_after: {count: 12, period: hour}}
+          freshness: {error_after: {count: 12, period: hour}}
         columns:
           - {name: id, data_tests: [not_null]}
           - {name: cents, data_tests: [{unique: {config: {severity: warn}}}]}

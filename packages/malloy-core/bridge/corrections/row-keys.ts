@@ -36,15 +36,18 @@ function isSafe(source: ir.StructDef, key: ir.FieldDef) {
     equates(onExpression, [nameOf(source as ir.JoinFieldDef), nameOf(key)]);
 }
 
+/** The sources that one stage treats as if they stated no primary key. */
+export const unkeyed = new WeakSet<QueryStruct>();
+
 // Given no primary key, Malloy makes up a key for each row.
 const primaryKey = patch(QueryStruct, "primaryKey", function (keyOf) {
-  const key = keyOf();
+  const key = unkeyed.has(this) ? undefined : keyOf();
   return key && !isSafe(this.structDef, key.fieldDef) ? undefined : key;
 });
 
 /** The `primary_key:` that the model states, even if it is not safe to use. */
 export const statedKey = (struct: QueryStruct) =>
-  "statesKey" in struct.structDef ? primaryKey.call(struct) : undefined;
+  "statesKey" in struct.structDef && !unkeyed.has(struct) ? primaryKey.call(struct) : undefined;
 
 // For a list within a record, Malloy looks for the parent's key among the record's members.
 patch(QueryStruct, "getChildByName", function (childNamed, name) {

@@ -4,7 +4,7 @@ import { childrenOf, nameOf } from "../expressions.ts";
 import { FieldInstanceResultRoot, type ir, type QueryStruct } from "../internals.ts";
 import { type Change, isAggregate, levelsIn, rewriteLevel } from "../levels/measures.ts";
 import { correction } from "../patches.ts";
-import { addsRows, equates } from "./row-keys.ts";
+import { addsRows, equates, unkeyed } from "./row-keys.ts";
 
 const { patch, amends } = correction("unmatched-rows");
 
@@ -62,13 +62,12 @@ export class Absence {
   }
 }
 
-/** For a source with a primary key that it is not joined on, a column that it is joined on. */
-function joinColumnOf(joined: QueryStruct): string | undefined {
-  const def = joined.structDef as ir.JoinFieldDef, key = joined.primaryKey();
-  const isJoinedOn = (field: ir.FieldDef) =>
-    !("e" in field && field.e) && equates(def.onExpression, [nameOf(def), nameOf(field)]);
-  const column = key && !isJoinedOn(key.fieldDef) && def.fields.find(isJoinedOn);
-  return column && amends() ? nameOf(column) : undefined;
+/** A column that a source is joined on, which is never null in a match. Its key, if that is one. */
+function joinColumnOf(joined: QueryStruct): ir.FieldDef | undefined {
+  const def = joined.structDef as ir.JoinFieldDef;
+  return [joined.primaryKey()!.fieldDef, ...def.fields].find((field) =>
+    !("e" in field && field.e) && equates(def.onExpression, [nameOf(def), nameOf(field)])
+  );
 }
 
 /**
@@ -85,10 +84,15 @@ export function presenceOf(root: FieldInstanceResultRoot, source: QueryStruct, p
     addsRows(join.queryStruct.structDef)
   );
   if (!root.joins.has(joined.getIdentifier()) || !(hasRightJoin || isOuter(joined))) return;
-  if (!joined.primaryKey()) root.addStructToJoin(joined, { isCount: true });
   // No aggregate may need the primary key, and then nothing verifies that it has no nulls.
-  const isPlain = !hasRightJoin && source.getStructByName(path) === joined;
-  const name = (isPlain && joinColumnOf(joined)) || "__distinct_key";
+  const key = joined.primaryKey()?.fieldDef;
+  const column = key && !hasRightJoin ? joinColumnOf(joined) : undefined;
+  let name = "__distinct_key";
+  if (key && column !== key && amends()) {
+    if (column && source.getStructByName(path) === joined) name = nameOf(column);
+    else unkeyed.add(joined);
+  }
+  if (!joined.primaryKey()) root.addStructToJoin(joined, { isCount: true });
   return { node: "is-not-null", e: { node: "field", path: [...path, name] } } as ir.Expr;
 }
 

@@ -180,6 +180,11 @@ CASES = {
             " extend { primary_key: k } on o.id = id + 2 } -> { aggregate: n is o.avg(o.amount ?? 0) }",
             [(5,)],
         ),
+        (
+            "query: q is users extend { join_many: o is orders -> { select: id, amount, k is nullif(id, id) }"
+            " extend { primary_key: k } on o.id - 2 = id } -> { aggregate: n is o.avg(o.amount ?? 0) }",
+            [(5,)],
+        ),
     ],
     "index-weights": [
         (

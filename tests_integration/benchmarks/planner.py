@@ -19,6 +19,7 @@ import duckdb
 from dagster_malloy import MalloyProject
 from dagster_malloy.engine.options import RunOptions
 from dagster_malloy.engine.querying.connections import Connections
+from dagster_malloy.engine.querying.declared_keys import Evidence
 from dagster_malloy.engine.querying.runner import QueryRunner
 from dagster_malloy_warehouses import DuckDBSettings, PostgresResource
 from malloy_core.config import load_config
@@ -108,8 +109,10 @@ def _marts(bench, name, connections, schema, users, cpu):
     bench.stack.enter_context(closing(runner))
     nodes, clock = project.modules["m.malloy"].names, cpu if ON_CPU and cpu else time.perf_counter
 
-    def timed(sql, columns, results):
+    def timed(query, sql, columns, results):
         started = clock()
+        if sql == query.sql:  # A key that only the plan needs is scanned at the plan's cost.
+            sql = Evidence().fastest(adapter, query).sql
         adapter.execute(f"CREATE TABLE {schema}.mart ({columns}) AS {sql}")
         seconds = clock() - started
         if sql not in results:
@@ -127,10 +130,10 @@ def _marts(bench, name, connections, schema, users, cpu):
             )
             texts[f"by hand {way}"] = sql.replace("RECORD", RECORDS[name])
         columns, results = ", ".join(f"c{n}" for n in range(len(query.fields))), {}
-        sides = {side: partial(timed, sql, columns, results) for side, sql in texts.items()}
+        sides = {side: partial(timed, query, sql, columns, results) for side, sql in texts.items()}
         ours, own, *ways = compare(bench.repeats, **sides)
         for rows in results.values():
-            require(rows, results[query.sql])
+            require(rows, results[texts["Malloy's"]])
         best = min(ways, key=lambda timing: timing.seconds)
         ratios.append(ours.seconds / best.seconds)
         is_slower = ours.seconds > own.seconds * 1.1 + 0.005

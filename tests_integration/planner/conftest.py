@@ -1,5 +1,6 @@
 """Compiles a query with the planner and without, and runs both."""
 
+import dataclasses
 import logging
 import textwrap
 from contextlib import ExitStack, closing
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 from dagster_malloy import MalloyProject
 from dagster_malloy.engine.options import RunOptions
 from dagster_malloy.engine.querying.connections import Connections
+from dagster_malloy.engine.querying.declared_keys import Evidence
 from dagster_malloy.engine.querying.runner import QueryRunner
 from malloy_core.config import load_config
 from malloy_core.planner.queries import planning_of
@@ -69,7 +71,8 @@ def pairs(database, tmp_path_factory, caplog):
         def compile_(node, plans):
             """Both sides are one definition, which Malloy then translates only once."""
             (unplanned.discard if plans else unplanned.add)(node)
-            return runner.query(node, ad_hoc=not role)
+            found = runner.query(node, ad_hoc=not role)
+            return dataclasses.replace(found, query=Evidence().fastest(found.adapter, found.query))
 
         folder = tmp_path_factory.mktemp("models")
         lines = [

@@ -312,6 +312,9 @@ class Syntax:
         """
         return None
 
+    bitmap_types: tuple[str, ...] = ()
+    """The types of a single key in which `repeats` is about as fast as reading it."""
+
     def repeats(self, relation: str, columns: Sequence[Column]) -> str:
         """Return a SELECT that has rows just if two rows agree in these columns, nulls aside."""
         values = [f"{RESULT}.{self.quote(column.name)}" for column in columns]

@@ -110,13 +110,17 @@ class Description {
       ...this.conjuncts(struct, (def as ir.SourceDef).filterList ?? []),
     ];
     const key = isToldApart && struct.primaryKey() ? keyUsed(join, this) : undefined;
+    const spare = isToldApart ? undefined : struct.primaryKey();
+    const termOf = (field: typeof key) =>
+      field && this.term(new Term(this.stage.rootResult, struct, referenceTo(field)));
     return {
       alias: join.alias,
       table: def.type === "table" ? def.tablePath : undefined,
       declared_in: join.parent && this.indexOf(join.parent.queryStruct),
       is_many: Boolean(join.parent) && kind !== "one",
       is_inner: Boolean(join.parent) && matrixOperation === "inner",
-      key: key && this.term(new Term(this.stage.rootResult, struct, referenceTo(key))),
+      key: termOf(key),
+      spare_key: spare && !("e" in spare.fieldDef && spare.fieldDef.e) ? termOf(spare) : undefined,
       conditions: conditions.map((each) => ({
         term: this.term(each, true),
         sides: each.e.node === "=" ? each.parts.map((side) => this.term(side)) : [],

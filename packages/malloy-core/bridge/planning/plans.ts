@@ -1,6 +1,6 @@
 // Makes a stage read the rows that the planner has prepared. Malloy writes the rest of its SQL.
-import type { ir, QueryQuery, StageWriter } from "../internals.ts";
-import { edited } from "../levels/measures.ts";
+import type { ir, QueryQuery, QueryStruct, StageWriter } from "../internals.ts";
+import { edited, havingsOf, measureOf } from "../levels/measures.ts";
 import { visitRowValues } from "./row-values.ts";
 
 /** `malloy_core.planner.stages.Plan`. */
@@ -13,15 +13,18 @@ export interface Plan {
   computes_totals: boolean;
   keys: string;
   rereads: number[];
+  has_whole_groups: boolean;
+  spare_keys: string[];
 }
 
 /** What the plans of one query need besides its SQL. */
-export interface Needs {
-  /** These two are as in `malloy_core.planner.premises.Planned`. */
-  keys: Set<string>;
-  rereads: Set<string>;
+export class Needs {
+  /** These three are as in `malloy_core.planner.premises.Planned`. */
+  readonly keys = new Set<string>();
+  readonly rereads = new Set<string>();
+  readonly spareKeys = new Set<string>();
   /** The stages that Postgres must compute anew for each reader, so that filters reach them. */
-  inlined: Set<string>;
+  readonly inlined = new Set<string>();
 }
 
 /** See `malloy_core.planner.stages.relation`. */
@@ -37,7 +40,25 @@ function merged({ columns, around, window }: Plan["aggregates"][number]): ir.Exp
     return window ? edited(e, (sql) => `${name.toUpperCase()}(${sql}) ${window}`) : e;
   });
   // `levels/empty-totals.ts` must still see that a total is one sum, which is 0 over no rows.
-  return args.length === 1 ? edited(args[0], (sql) => around.join(sql)) : written(around, args);
+  if (args.length > 1) return written(around, args);
+  const [[name, column]] = columns;
+  const ofOneRow = around.join(name === "sum" ? `COALESCE(${column}, 0)` : column);
+  return Object.assign(edited(args[0], (sql) => around.join(sql)), { ofOneRow });
+}
+
+/** SQL for a `having:` in a group of one row, if it only compares aggregates and whole numbers. */
+function forOneRow(e: ir.Expr, source: QueryStruct): string | undefined {
+  if ("ofOneRow" in e) return e.ofOneRow as string;
+  if (e.node === "numberLiteral") return /^\d+$/.test(e.literal) ? e.literal : undefined;
+  if (e.node === "()") return "edit" in e ? undefined : forOneRow(e.e, source);
+  if (e.node === "field") {
+    const field = source.getFieldByName(e.path, e.at), measure = measureOf(field);
+    return measure && forOneRow(measure, field.parent);
+  }
+  if (!/^([<>]=?|=|and|or)$/.test(e.node)) return;
+  const { left, right } = (e as ir.BinaryExpr).kids;
+  const sides = [left, right].map((each) => forOneRow(each, source));
+  return sides.every(Boolean) ? `(${sides.join(` ${e.node} `)})` : undefined;
 }
 
 /** A SELECT on a stage's sources as a statement of its own, with the stages that it may read. */
@@ -67,8 +88,11 @@ export function follow(stage: QueryQuery, plan: Plan, needs: Needs) {
     root.isComplexQuery = root.resultUsesUngrouped = false;
     root.ungroupedSets.clear();
   }
-  if (plan.condition) {
-    const e = written([plan.condition]);
+  // A group that `having:` will drop need not be formed.
+  const havings = plan.has_whole_groups ? havingsOf(root) : [];
+  for (const sql of [plan.condition, ...havings.map(({ e }) => forOneRow(e, stage.parent))]) {
+    if (!sql) continue;
+    const e = written([sql]);
     const condition = { node: "filterCondition", code: "", e, expressionType: "scalar" } as const;
     root.firstSegment.filterList!.push(condition);
   }
@@ -78,6 +102,7 @@ export function follow(stage: QueryQuery, plan: Plan, needs: Needs) {
   stage.generateSQLJoins = (writer) => {
     const dialect = stage.parent.dialect.name;
     if (plan.keys) needs.keys.add(standalone(stage, writer, plan.keys));
+    for (const select of plan.spare_keys) needs.spareKeys.add(standalone(stage, writer, select));
     for (const at of plan.rereads) {
       needs.rereads.add(standalone(stage, writer, `SELECT * FROM \0${at}\0 AS base`));
     }

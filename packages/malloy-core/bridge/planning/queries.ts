@@ -4,7 +4,7 @@ import { type ir, makeQueryModel, QueryQuery, QueryStruct, StageWriter } from ".
 import type { Model } from "../claims/stage.ts";
 import { isHaving } from "../levels/measures.ts";
 import { describe } from "./description.ts";
-import { follow, type Needs, type Plan } from "./plans.ts";
+import { follow, Needs, type Plan } from "./plans.ts";
 
 export interface Place {
   /** It is the same each time that the query is written. */
@@ -92,11 +92,11 @@ export function stagesOf(query: ir.Query, def: ir.ModelDef) {
 
 /** Returns a `malloy_core.planner.premises.Planned`. */
 export function planned(query: ir.Query, def: ir.ModelDef, plans: Record<string, Plan>) {
-  const needs: Needs = { keys: new Set(), rereads: new Set(), inlined: new Set() };
+  const needs = new Needs(), { keys, rereads, spareKeys, inlined } = needs;
   let sql = write(query, def, (stage, { id }) => plans[id] && follow(stage, plans[id], needs));
-  for (const name of needs.inlined) {
+  for (const name of inlined) {
     // Malloy indents whatever is inside a stage, so only the stage's own heading matches.
     sql = sql.replace(new RegExp(`^(WITH|,) ${name} AS `, "m"), "$&NOT MATERIALIZED ");
   }
-  return { sql, keys: [...needs.keys], rereads: [...needs.rereads] };
+  return { sql, keys: [...keys], rereads: [...rereads], spare_keys: [...spareKeys] };
 }

@@ -4,7 +4,7 @@ import type { ir, QueryQuery } from "../internals.ts";
 import { onlyAggregate } from "../levels/empty-totals.ts";
 import { isAggregate, isHaving, measureOf, referenceTo, rewriteField } from "../levels/measures.ts";
 import { coreOf, Grain, OffGrain } from "./grains.ts";
-import { follow, type Plan } from "./plans.ts";
+import { follow, Needs, type Plan } from "./plans.ts";
 import { write } from "./queries.ts";
 import { visitRowValues } from "./row-values.ts";
 
@@ -34,7 +34,7 @@ export function rollupSQL(query: ir.Query, def: ir.ModelDef, plan: Plan, columns
     if (id !== OWN_STAGE) return;
     const quote = (name: string) => stage.parent.dialect.sqlQuoteIdentifier(name);
     const listed = columns.map(([name, value]) => `  ${value} as ${quote(name)}`).join(",\n");
-    follow(stage, plan, { keys: new Set(), rereads: new Set(), inlined: new Set() });
+    follow(stage, plan, new Needs());
     stage.generateSQL = (writer) =>
       writer.addStage(`SELECT\n${listed}\n${stage.generateSQLJoins(writer)}`);
   });

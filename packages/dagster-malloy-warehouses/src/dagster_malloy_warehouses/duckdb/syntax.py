@@ -58,8 +58,10 @@ class DuckDBSyntax(Syntax):
         text = self.as_text(column, value)
         return f"RTRIM(RTRIM({text}, '0'), '.')" if own[1] else text
 
+    bitmap_types = ("INTEGER", "BIGINT", "UINTEGER", "UBIGINT")
+
     def repeats(self, relation: str, columns: Sequence[Column]) -> str:
-        if len(columns) > 1 or columns[0].type not in ("INTEGER", "BIGINT", "UINTEGER", "UBIGINT"):
+        if len(columns) > 1 or columns[0].type not in self.bitmap_types:
             return super().repeats(relation, columns)
         # Each group is a bitmap of 64 neighbouring numbers. For serial keys that is ten times
         # faster than a group for each, and for scattered ones no slower.

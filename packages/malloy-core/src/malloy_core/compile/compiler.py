@@ -244,8 +244,9 @@ class Compiler:
             return not confirm or confirm(claims(), replace(own, sql=program.bind(own.sql)))
 
         try:
-            sent = self._confirmer.sql_to_send(program, own, entry.plans, keys_hold)
+            sent, shortcut = self._confirmer.sql_to_send(program, own, entry.plans, keys_hold)
             query = replace(own, sql=program.bind(sent), reads=reads_of(program, sql))
+            query = replace(query, shortcut=shortcut)
             if own.routing.read and sent == sql:
                 query = replace(query, routing=own.routing.refused())
             elif own.routing.read and reads_of(program, sent):  # It may read a view with joins.

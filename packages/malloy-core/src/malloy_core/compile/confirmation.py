@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from malloy_core.compile.bindings import Bindings
 from malloy_core.compile.placeholders import Placeholder, substitute
-from malloy_core.compile.types import Column, CompiledQuery
+from malloy_core.compile.types import Column, CompiledQuery, Shortcut
 from malloy_core.errors import DatabaseError
 from malloy_core.planner import premises
 from malloy_core.planner.premises import Planned
@@ -69,21 +69,32 @@ class Confirmer:
         query: CompiledQuery,
         plans: Sequence[Planned],
         keys_hold: Callable[[], bool],
-    ) -> str:
+    ) -> tuple[str, Shortcut | None]:
         """Return the SQL of the first plan whose premises hold, or else Malloy's.
 
-        A collation, a view or the rows can change while the columns stay, so no cache answers this.
+        A plan that needs spare keys is only returned beside it. A collation, a view or the rows can
+        change while the columns stay, so no cache answers this.
         """
-        for plan in plans:
+        bind, fetch_row = bindings.bind, partial(self.fetch_anew, query.connection)
+        keyed: Planned | None = None
+        for at, plan in enumerate(plans):
             with _or_malloys_sql():
-                fetch_row = partial(self.fetch_anew, query.connection)
-                for select in map(bindings.bind, plan.text_keys):
+                if plan.is_broad:
+                    other = plans[at + 1].sql if plans[at + 1 :] else query.sql
+                    premises.require_cheaper(bind(plan.sql), bind(other), fetch_row)
+                for select in map(bind, plan.text_keys):
                     premises.require_same_collation(select, fetch_row)
                 self._require_steady(bindings, query, plan.rereads)
                 if plan.relies_on_keys and not keys_hold():
                     raise UnplannableError("a primary_key or a join_one may be false")
-                return plan.sql
-        return query.sql
+                if plan.spare_keys:
+                    keyed = plan
+                elif keyed:
+                    keys = tuple(map(bind, keyed.spare_keys))
+                    return plan.sql, Shortcut(bind(plan.sql), bind(keyed.sql), keys)
+                else:
+                    return plan.sql, None
+        return query.sql, None
 
     def _require_steady(
         self, bindings: Bindings, query: CompiledQuery, rereads: Sequence[str]

@@ -138,6 +138,15 @@ class WatermarkOrigin(Struct, frozen=True):
     """It is more than a column that is truncated, shifted, chosen or given to `max()`."""
 
 
+class Shortcut(Struct, frozen=True):
+    """Faster SQL for a query, which is right only if some keys hold that nothing verifies."""
+
+    instead_of: str
+    sql: str
+    keys: tuple[str, ...]
+    """A SELECT of each key, which must be unique and never null."""
+
+
 class CompiledQuery(Struct, frozen=True, omit_defaults=True):
     """One SELECT statement, and what Malloy knows of its result."""
 
@@ -193,3 +202,5 @@ class CompiledQuery(Struct, frozen=True, omit_defaults=True):
     """For a rollup, what its rows hold."""
     routing: Routing = Routing()
     """The rollups that `sql` reads. All else, `reads` too, is as if it read their sources."""
+    shortcut: Shortcut | None = None
+    """For whoever is about to run `sql`, and so may scan those keys first."""

@@ -41,7 +41,9 @@ class _Trunk:
         self._branches: list[_Trunk] = []
         for each in sorted(sources - {head}):
             if self._tree[each].parent in members:
-                if work.is_branch(below := self._tree.subtree(each, sources)):
+                below = self._tree.subtree(each, sources)
+                is_link = head and sources - below == {head} and work.only_leads_to(head, below)
+                if work.is_branch(below) and not is_link:
                     self._branches.append(_Trunk(work, each, below))
                 else:
                     members.add(each)
@@ -50,7 +52,7 @@ class _Trunk:
         self._own_keys = {self._steps.key(own) for own, _ in self._link}
         self._parent_keys = {self._steps.key(other) for _, other in self._link}
         self._is_filtered = bool(reads_of(work.filters) & sources)
-        self._comes_first = self._is_filtered and work.picks_alone(sources)
+        self._comes_first = self._is_filtered and (work.is_broad or work.picks_alone(sources))
         self._partials = [each for each in work.partials if self._holds(each.term)]
         self._repeats_head = any(self._tree[each].source.is_many for each in members - {head})
         has_repeats = self._tree[head].source.is_many or self._repeats_head
@@ -70,7 +72,7 @@ class _Trunk:
         work, steps = self._work, self._steps
         rows, waiting, first = self._filtered_rows(parent)
         is_narrow = bool(parent or rows.where or self._is_filtered)
-        is_narrow = is_narrow or any(map(work.is_narrow, self._members))
+        is_narrow = not work.is_broad and (is_narrow or any(map(work.is_narrow, self._members)))
         apart = self._apart(is_narrow)
         is_grouped, identities = rows.is_grouped, self._identities(rows)
         pieces: list[Select] = []
@@ -103,7 +105,8 @@ class _Trunk:
                 found = branch.rows(needed)
             else:
                 found = branch.rows()
-            rows = self._joined(rows, branch, found, is_grouped, self._needs(branch._head))
+            inner = (work.is_broad and branch in first) or self._needs(branch._head)
+            rows = self._joined(rows, branch, found, is_grouped, inner)
 
         dimensions = self._dimensions([])
         if late:
@@ -114,7 +117,10 @@ class _Trunk:
             return steps.union([steps.grouped(each, dimensions) for each in pieces])
         if self._head and self._is_reduced:
             return steps.grouped(rows, self._own_keys | dimensions)
-        return rows
+        # A `join_one` is verified only for the rows that some measure uses.
+        are_many = all(self._tree[each].source.is_many for each in self._sources - {0})
+        is_whole = are_many and work.unreduced is None and any(k <= dimensions for k in identities)
+        return replace(rows, has_whole_groups=is_whole and bool(dimensions))
 
     def _filtered_rows(
         self, parent: Select | None
@@ -132,7 +138,7 @@ class _Trunk:
             if fits and not rows.is_grouped:
                 rows = self._joined(rows, branch, found, is_grouped=False, inner=True)
                 waiting.remove(branch)
-            else:
+            elif not self._work.is_broad:
                 kept.append(self._among(found, [(other, own) for own, other in branch._link]))
                 rows = self._own_rows(kept)
         return rows, waiting, first

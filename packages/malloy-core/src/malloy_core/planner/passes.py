@@ -34,6 +34,8 @@ class Pass:
     """A trunk that should have no repeats is grouped after its branches join it, and not before."""
     tests_branches: bool = False
     """A branch with only some of the filters is read twice, and does not join the trunk."""
+    is_broad: bool = False
+    """The filters keep most rows, so each branch is aggregated whatever the others keep."""
 
     @property
     def values(self) -> list[Term]:
@@ -53,6 +55,12 @@ class Pass:
         """Tell whether a branch has all the filters, so that it can be computed first."""
         is_cut = any(map(self.is_narrow, self.tree[min(sources)].above))
         return reads_of(self.filters) <= sources and not is_cut
+
+    def only_leads_to(self, head: int, below: Sources) -> bool:
+        """Tell whether a branch just links one table's rows to the trunk, and repeats none."""
+        is_read = head in reads_of([*self.values, *self.filters])
+        is_whole = self.unreduced is None and len(below) == 1
+        return is_whole and not is_read and head in self.tree.determined_by(min(below))
 
     def has_match(self, sources: Sources) -> str:
         """Return the condition that a row of the trunk has a row in a branch that passes."""

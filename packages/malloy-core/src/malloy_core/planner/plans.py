@@ -17,11 +17,13 @@ from malloy_core.planner.stages import Aggregate, Merge, Plan, Stage, Term, Unpl
 _GRAIN = "_grain"
 
 
-def plan_stage(stage: Stage, *, sparing: bool = False) -> Plan:
+def plan_stage(stage: Stage, *, sparing: bool = False, is_broad: bool = False) -> Plan:
     """Return a plan that gives the rows of Malloy's SQL faster, or raise `UnplannableError`.
 
-    A `sparing` plan reads no source again just to gain a little.
+    A `sparing` plan reads no source again just to gain a little. For `is_broad`, see `Pass`.
     """
+    if is_broad:
+        return _Planner(stage, tests_branches=True, is_broad=True).plan()
     if not sparing:
         with suppress(UnplannableError):
             return _Planner(stage).plan()
@@ -32,7 +34,12 @@ def plan_stage(stage: Stage, *, sparing: bool = False) -> Plan:
 
 class _Planner:
     def __init__(
-        self, stage: Stage, *, sparing: bool = False, tests_branches: bool = False
+        self,
+        stage: Stage,
+        *,
+        sparing: bool = False,
+        tests_branches: bool = False,
+        is_broad: bool = False,
     ) -> None:
         self._stage, self._tree = stage, JoinTree(stage.sources)
         self._all = frozenset(range(len(stage.sources)))
@@ -49,7 +56,7 @@ class _Planner:
         self._tests_branches = self._is_costly and (
             tests_branches or self._tree.multiplies(filtered)
         )
-        self._sparing = sparing
+        self._sparing, self._is_broad = sparing, is_broad
 
     def plan(self) -> Plan:
         stage, steps = self._stage, self._steps
@@ -84,6 +91,7 @@ class _Planner:
             has_windows,
             self._tree.select_keys(),
             require_safe(stage, steps, name),
+            rows.has_whole_groups and len(sets) == 1,
         )
 
     def _counts_repeats(self, aggregate: Aggregate) -> bool:
@@ -179,6 +187,10 @@ class _Planner:
             groups_late=is_postgres,
             tests_branches=self._tests_branches,
         )
+        if self._is_broad:
+            if work.can_fail_in(self._all) or any(each.can_fail for each in self._filters):
+                raise UnplannableError("a row that the filters leave out could raise an error")
+            work = replace(work, is_broad=True)
         if self._is_narrowed:
             # A database moves a filter on the groups through joins, but into no other branch.
             work = replace(work, joined_first=self._all)

@@ -16,6 +16,7 @@ _TEXT = re.compile(r"text|string|varchar|character varying")
 _PADDED = re.compile(r"char|character|bpchar")
 ALIKE = ("a", "A", "\u00e1", "a\u0301", "a ", " a", "a-", "1", "01")
 """A collation that takes different texts for equal does so with some of these."""
+_COST = re.compile(r"\(cost=\d+\.\d+\.\.([\d.]+) ")
 _PLAIN_STEP = re.compile(r"PROJECTION|FILTER|EMPTY_RESULT|\w+_SCAN|READ_\w+")
 
 
@@ -27,8 +28,12 @@ class Planned(Struct, frozen=True):
     """Each has no rows, and the columns of `Plan.keys`."""
     rereads: tuple[str, ...]
     """Each gives the rows of a source that is read more than once."""
+    spare_keys: tuple[str, ...] = ()
+    """Each gives a key that it relies on, but that Malloy's SQL does not use."""
     relies_on_keys: bool = False
     """A false `join_one` or `primary_key` could give it other rows than Malloy's SQL."""
+    is_broad: bool = False
+    """It is faster than the next plan only if the filters keep most rows."""
     text_keys: tuple[str, ...] = ()
     """What the function `text_keys` gives for it."""
 
@@ -73,6 +78,13 @@ def require_same_collation(select: str, fetch_row: Callable[[str], Sequence[Any]
     own, other = fetch_row(select)
     if own != other:
         raise UnplannableError("the two sides of a join have different collations")
+
+
+def require_cheaper(sql: str, other: str, fetch_row: Callable[[str], Sequence[Any]]) -> None:
+    """Require that Postgres, which knows how many rows a filter keeps, expects it to cost less."""
+    own, others = (float(_COST.findall(fetch_row(f"EXPLAIN {x}")[0])[0]) for x in (sql, other))
+    if own >= others:
+        raise UnplannableError("its filters may keep few rows")
 
 
 def require_plain_scan(select: str, fetch_row: Callable[[str], Sequence[Any]]) -> None:

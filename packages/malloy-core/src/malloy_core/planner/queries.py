@@ -1,6 +1,5 @@
 """Plans each stage of a query that has something to gain."""
 
-import logging
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -9,16 +8,15 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from malloy_core.planner.plans import plan_stage
+from malloy_core.planner.candidates import candidates, relies_on_keys
 from malloy_core.planner.premises import Planned
 from malloy_core.planner.rollups.routes import find_routes, is_replaced, uncovered
 from malloy_core.planner.rollups.stored import Rollup, Routing
-from malloy_core.planner.stages import Plan, Stage, UnplannableError
+from malloy_core.planner.stages import Stage
 from malloy_core.project.graph import Node
 
 _MAY_GAIN = re.compile(r"distinct|map_agg|group_set", re.IGNORECASE)
 """Malloy's SQL tells repeated rows apart, or computes several groupings."""
-_log = logging.getLogger(__name__)
 
 Bridge = Callable[..., dict[str, Any]]
 """Calls one of the bridge's methods for the query."""
@@ -76,41 +74,16 @@ def planned_sql(
     stages = {
         name: replace(stage, is_narrowed=stage.is_narrowed or planning.is_narrowed)
         for name, stage in described.items()
-        if not is_replaced(name, routes) and (planning.trusts_keys or not _relies_on_keys(stage))
+        if not is_replaced(name, routes) and (planning.trusts_keys or not relies_on_keys(stage))
     }
-    chosen = [_plans(stages, sparing=False)]
-    # A source may turn out to be a view that must not be read twice.
-    if _rereads(chosen[0]) and _rereads(sparing := _plans(stages, sparing=True)) < _rereads(
-        chosen[0]
-    ):
-        chosen.append(sparing)
-    planned = tuple(
+    planned = [
         replace(
-            msgspec.convert(bridge("planned", plans | routes), Planned),
-            relies_on_keys=any(_relies_on_keys(stages[name]) for name in plans),
+            msgspec.convert(bridge("planned", each.plans | routes), Planned),
+            relies_on_keys=any(relies_on_keys(stages[name]) for name in each.plans),
+            is_broad=each.is_broad,
         )
-        for plans in (*filter(None, chosen), *[{}] * bool(routes))
-    )
-    return planned, routing
-
-
-def _plans(stages: dict[str, Stage], *, sparing: bool) -> dict[str, Plan]:
-    plans = {}
-    for name, stage in stages.items():
-        try:
-            plans[name] = plan_stage(stage, sparing=sparing)
-        except UnplannableError as reason:
-            _log.debug("A stage keeps Malloy's SQL: %s.", reason)
-    return plans
-
-
-def _rereads(plans: dict[str, Plan]) -> set[tuple[str, int]]:
-    return {(name, source) for name, plan in plans.items() for source in plan.rereads}
-
-
-def _relies_on_keys(stage: Stage) -> bool:
-    """Tell whether a false `join_one` or primary key could give a plan other rows than Malloy's."""
-    is_declared = any(each.key for each in stage.sources) or not all(
-        each.is_many for each in stage.sources[1:]
-    )
-    return is_declared and any(each.once for each in stage.aggregates)
+        for each in candidates(stages, may_scan=planning.trusts_keys)
+    ]
+    if routes:
+        planned.append(msgspec.convert(bridge("planned", routes), Planned))
+    return tuple(planned), routing

@@ -17,6 +17,8 @@ class Select:
     tables: str
     where: tuple[str, ...] = ()
     is_grouped: bool = False
+    has_whole_groups: bool = False
+    """No two rows agree in all the dimensions."""
 
 
 class Steps:

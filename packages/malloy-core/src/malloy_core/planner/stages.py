@@ -47,6 +47,8 @@ class Source(Struct, frozen=True):
     """Its path, if it is a table."""
     key: Term | None = None
     """Its primary key, only if Malloy's own SQL relies on that too. A build then verifies it."""
+    spare_key: Term | None = None
+    """A column that is its primary key, if Malloy's SQL does not use that. Nothing verifies it."""
 
 
 class Dimension(Struct, frozen=True):
@@ -126,6 +128,10 @@ class Plan(Struct, frozen=True):
     """A SELECT of no rows, with two columns for each equality of a join. Empty if there is none."""
     rereads: list[int]
     """The sources that are read more than once."""
+    has_whole_groups: bool = False
+    """No group has more than one of its rows."""
+    spare_keys: tuple[str, ...] = ()
+    """A SELECT of each `Source.spare_key` that it relies on."""
 
 
 def relation(index: int) -> str:

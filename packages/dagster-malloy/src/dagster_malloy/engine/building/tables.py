@@ -45,6 +45,9 @@ def build_table(
         wanted = resolve(context, model, request)
         build = read_stored(context, wanted, may_assume=not (attempt or audit.has_checks))
         decision = decide(build)
+        if build.query.shortcut and decision.action != "skip" and not decision.error:
+            adapter = context.runner.connections.adapter(build.query.connection)
+            build = replace(build, query=context.evidence.fastest(adapter, build.query))
         with suppress(OutdatedBuild):
             act = partial(_act, context, wanted, build, decision, audit)
             built = build_rollup(context, model, build, act) if model.is_rollup else act()

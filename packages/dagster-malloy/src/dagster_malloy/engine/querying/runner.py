@@ -94,9 +94,11 @@ class QueryRunner:
         if self.uses_cli(node):
             return self._cli.query(node, stored, givens or self.givens)
 
+        evidence = evidence or Evidence()
+
         def confirm(claims: Sequence[Claim], own: CompiledQuery) -> bool:
             adapter = self.connections.adapter(own.connection)
-            return (evidence or Evidence()).confirms(adapter, claims, own.sql)
+            return evidence.confirms(adapter, claims, own.sql)
 
         givens = givens or self.givens
         query = self.compiler.compile(
@@ -104,7 +106,9 @@ class QueryRunner:
         )
         if types := node.definition.options.column_types:
             query = structs.replace(query, column_types=types)
-        return BoundQuery(self.connections.adapter(query.connection), query, query.sql)
+        adapter = self.connections.adapter(query.connection)
+        query = evidence.fastest(adapter, query) if ad_hoc else query
+        return BoundQuery(adapter, query, query.sql)
 
     def fields(
         self, source: Node, stored: Stored, givens: Givens | None = None

@@ -231,6 +231,7 @@ def test_duckdb_reads_a_source_twice_only_if_that_is_a_plain_scan(warehouse, pai
         f"SELECT user_id, amount + 1 AS amount {orders} WHERE id > 1": True,
         joined: False,
         f"SELECT user_id, amount {orders} WHERE random() < 2": False,
+        f"SELECT user_id, amount + FLOOR(random()) AS amount {orders}": False,
         f"SELECT user_id, amount {orders} USING SAMPLE 100 PERCENT": False,
     }
     query = f"people extend {{ join_many: o is %s on o.user_id = id }} -> {TWO_PASSES}"

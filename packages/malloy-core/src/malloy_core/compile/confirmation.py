@@ -102,9 +102,10 @@ class Confirmer:
         """Require that each source gives the same rows when it is read again."""
         connection, tables = query.connection, dict[str, None]()
         if self.dialect(connection) == "duckdb":
-            for select in map(bindings.bind, rereads):
-                premises.require_plain_scan(select, partial(self.fetch_anew, connection))
-            return
+            fetch_row = partial(self.fetch_anew, connection)
+            rereads = [
+                s for s in rereads if premises.require_plain_scan(bindings.bind(s), fetch_row)
+            ]
 
         def note(placeholder: Placeholder, enclosed: str) -> None:
             if placeholder.kind in ("stored", "read"):

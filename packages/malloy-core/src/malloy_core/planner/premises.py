@@ -87,10 +87,11 @@ def require_cheaper(sql: str, other: str, fetch_row: Callable[[str], Sequence[An
         raise UnplannableError("its filters may keep few rows")
 
 
-def require_plain_scan(select: str, fetch_row: Callable[[str], Sequence[Any]]) -> None:
+def require_plain_scan(select: str, fetch_row: Callable[[str], Sequence[Any]]) -> bool:
     """Require that a source, which may be a view, only filters and computes on one table's rows.
 
     DuckDB merges two copies of a join, and can then mix up their columns (duckdb#25819).
+    Return whether it may compute a column, of which DuckDB shows only the name.
     """
     _, text = fetch_row(f"EXPLAIN (FORMAT JSON)\n{select}")
     steps = json.loads(text)
@@ -101,3 +102,4 @@ def require_plain_scan(select: str, fetch_row: Callable[[str], Sequence[Any]]) -
         is_plain = _PLAIN_STEP.fullmatch(step["name"].strip()) and not is_sampled
         if not is_plain or CHANCE.search(str(details)):
             raise UnplannableError("a source that is more than a scan would be read twice")
+    return any(step["name"].strip() == "PROJECTION" for step in steps)

@@ -157,6 +157,12 @@ def test_no_value_of_an_environment_variable_and_no_password_is_written(project)
     project.add("model", "literal", f"from postgres_scan('host=db password={secret}', 'a', 'b')")
     project.add("model", "clean", "{# env_var('KEY') #} select 1 as s", {"post-hook": [{"sql": secret}]}, compiled_code="select 1 as s")  # fmt: skip
     project.test("accepted_values", "clean", "s", f"from {{model}} where s = '{secret}'", values=[variable])  # fmt: skip
+    located = {"name": "raw", "meta": {"external_location": variable}, "tables": [{"name": "url"}]}
+    project.file("models/raw.yml", json.dumps({"sources": [located]}))
+    project.add("source", "url", relation_name=f"'{secret}.csv'", original_file_path="models/raw.yml")  # fmt: skip
+    project.add("model", "by_location", "select * from {{ source('raw', 'url') }}")
+    project.sql(f"CREATE TABLE t AS SELECT 1 AS {secret}; CREATE VIEW direct AS SELECT {secret} FROM t")  # fmt: skip
+    project.sql(f"ALTER TABLE t RENAME {secret} TO n")
     project.add("model", "by_context", "select '{{ context['env_var']('KEY') }}'", **holds)
     project.add("model", "by_graph", "select '{{ graph.nodes[id].description }}'", **holds)
     where = {"not_null": {"config": {"where": f"s <> '{variable}'"}}}

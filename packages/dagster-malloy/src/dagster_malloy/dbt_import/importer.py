@@ -101,7 +101,7 @@ def _context(
     reaches = {node.unique_id: templates.of_node(node, folder.declarations(node)) for node in nodes}
     manifest, tainted, notes = without_secrets(folder, templates, reaches)
     database = own_database(manifest, adapter)
-    tables, unbuilt = find_tables(manifest, connections, connection, database)
+    tables, unbuilt = find_tables(manifest, connections, connection, database, bool(tainted))
     project = DbtProject(manifest, connection, tables)
     context = Context(
         folder, project, adapter, output, database, templates, reaches, tainted, review

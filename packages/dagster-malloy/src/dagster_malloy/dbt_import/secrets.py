@@ -38,13 +38,22 @@ def without_secrets(
     nodes = (manifest.nodes | manifest.sources).items()
     in_yaml = {id: templates.of_value(_described(folder, node)).secret for id, node in nodes}
     in_graph = next(filter(None, in_yaml.values()), "")
+    in_settings = templates.of_value(_without(folder.settings.get("sources"), _PLACES, 8)).secret
+    locations = {
+        id: found
+        for id, source in manifest.sources.items()
+        if _is_location(source) and (found := in_yaml[id] or in_settings)
+    }
 
     def clean(node: Node) -> Node:
         reach, described = reaches.get(node.unique_id, Reach()), in_yaml[node.unique_id]
-        if found := reach.secret or described or (reach.reads_settings and in_graph):
+        read = next(filter(None, map(locations.get, [node.unique_id, *node.depends_on.nodes])), "")
+        if found := reach.secret or described or read or (reach.reads_settings and in_graph):
             tainted[node.unique_id] = f"reaches `{found}`, whose value may be a secret"
         elif has_password(f"{node.compiled_code} {node.relation_name}"):
             tainted[node.unique_id] = "holds a password"
+        if node.unique_id in tainted and _is_location(node):
+            node = replace(node, relation_name=None)
         if not described:
             return node
         columns = {name: replace(each, description="") for name, each in node.columns.items()}
@@ -76,6 +85,11 @@ def without_secrets(
 def has_password(text: str) -> bool:
     """Tell whether a text has a login in a URL, or a setting such as `password=`."""
     return len(_HIDDEN.findall(redact(text))) > len(_HIDDEN.findall(text))
+
+
+def _is_location(node: Node) -> bool:
+    """A DuckDB source may be a file, a URL or a query, which dbt copies into its readers' SQL."""
+    return node.resource_type == "source" and bool(re.search("['(]", node.relation_name or ""))
 
 
 def _described(folder: DbtFolder, node: Node) -> Any:

@@ -54,7 +54,7 @@ def seed_file(context: Context, node: Node) -> Path:
 def add_seed(context: Context, table: Table, draft: Draft) -> bytes:
     """Write the query of a seed, and return its file, which goes beside it."""
     config, is_local = table.node.config, context.adapter.kind == "duckdb"
-    data, header, cells = _read(seed_file(context, table.node), config.delimiter or ",")
+    data, header, cells, widths = _read(seed_file(context, table.node), config.delimiter or ",")
     found = {cell for column in cells for cell in column if cell.strip().lower() in ("", "null")}
     nulls = sorted({"", *(_duckdb_nulls(context, table, found) if is_local else found)})
     options = [
@@ -63,6 +63,11 @@ def add_seed(context: Context, table: Table, draft: Draft) -> bytes:
         f"delim = {literal(config.delimiter or ',')}",
     ]
     options += [f"nullstr = [{', '.join(map(literal, nulls))}]"] * (len(nulls) > 1)
+    if not is_local:  # dbt reads the file itself, and guesses nothing about its form.
+        options += ["""quote = '"', escape = '"', comment = '', skip = 0"""]
+        options += ["null_padding = true, auto_detect = false"] * bool(widths - {0, len(header)})
+        if 0 in widths and len(header) > 1:
+            draft.note(Topic.DIFFERENT, "A blank line in its file is no longer a row of nulls.")
     declared, values = config.column_types or {}, ["*"]
 
     columns = table.columns or ()
@@ -93,15 +98,17 @@ def add_seed(context: Context, table: Table, draft: Draft) -> bytes:
     return data
 
 
-def _read(file: Path, delimiter: str) -> tuple[bytes, list[str], list[set[str]]]:
-    """Return a file, its header, and the distinct cells of each column."""
+def _read(file: Path, delimiter: str) -> tuple[bytes, list[str], list[set[str]], set[int]]:
+    """Return a file, its header, the distinct cells of each column, and the rows' lengths."""
     limit = csv.field_size_limit(_MAX_CELL)
     try:
         data = file.read_bytes()
         rows = csv.reader(io.StringIO(data.decode("utf-8-sig"), newline=""), delimiter=delimiter)
         header = next(rows, [])
         cells: list[set[str]] = [set() for _ in header]
+        widths = set()
         for row in rows:
+            widths.add(len(row))
             for seen, cell in zip(cells, row, strict=False):
                 seen.add(cell)
     except (OSError, UnicodeDecodeError, csv.Error, TypeError) as error:
@@ -110,7 +117,7 @@ def _read(file: Path, delimiter: str) -> tuple[bytes, list[str], list[set[str]]]
         ) from None
     finally:
         csv.field_size_limit(limit)
-    return data, header, cells
+    return data, header, cells, widths
 
 
 def _duckdb_nulls(context: Context, table: Table, found: set[str]) -> Iterator[str]:
@@ -140,7 +147,10 @@ def _load(context: Context, column: Column, cells: set[str], is_declared: bool) 
         value = "{}" if _all_match(_NUMBER, cells) else "regexp_replace({}, '[^-+.eE0-9]', '', 'g')"
         is_whole = _all_match(r"[^.eE]*", cells) or "int" not in column.type.lower()
         return _Load("VARCHAR", value if is_whole else f"cast({value} as bigint)", True)
-    return _Load("TIMESTAMP" if family == "timestamptz" else family.upper(), "{}", True)
+    if family in ("timestamp", "timestamptz"):  # A plain TIMESTAMP would ignore an offset.
+        has_offset = any(re.search(r":\d\d(\.\d+)? ?[-+]\d\d(:?\d\d)?$", cell) for cell in cells)
+        return _Load("TIMESTAMPTZ" if has_offset else "TIMESTAMP", "{}", True)
+    return _Load(family.upper(), "{}", True)
 
 
 def _all_match(pattern: str, cells: Sequence[str] | set[str]) -> bool:

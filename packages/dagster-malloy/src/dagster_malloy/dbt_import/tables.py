@@ -36,7 +36,7 @@ def short_path(adapter: Adapter, parts: list[str], database: str) -> str:
 
 
 def find_tables(
-    manifest: Manifest, connections: Connections, connection: str, database: str
+    manifest: Manifest, connections: Connections, connection: str, database: str, has_secrets: bool
 ) -> tuple[dict[str, Table], list[Note]]:
     """Return the tables by `unique_id`, none of them kept yet, and which of them are missing."""
     adapter = connections.adapter(connection)
@@ -52,7 +52,7 @@ def find_tables(
         for path in dict.fromkeys(paths.values())
         if path[:1] != "'" and adapter.name_parts(path)
     ]
-    columns, faults = _describe(connections, connection, stored)
+    columns, faults = _describe(connections, connection, stored, has_secrets)
     tables, notes = {}, []
     for node in nodes:
         name, path = names[node.unique_id], paths[node.unique_id]
@@ -76,7 +76,7 @@ def _path(adapter: Adapter, node: Node, database: str) -> str:
 
 
 def _describe(
-    connections: Connections, connection: str, paths: list[str]
+    connections: Connections, connection: str, paths: list[str], has_secrets: bool
 ) -> tuple[dict[str, tuple[Column, ...]], dict[str, str]]:
     """Return the columns of some tables, and why the others have none."""
     columns, faults = {}, {}
@@ -88,8 +88,9 @@ def _describe(
         except MissingTableError:
             faults[path] = "Its table does not exist."
         except DatabaseError as error:
+            # The database may quote the SQL of a view, or of one that it reads.
             cause = str(error).partition("\n")[0].replace("`", "'")
-            faults[path] = f"Its table cannot be read: `{cause}`"
+            faults[path] = "Its table cannot be read" + ("." if has_secrets else f": `{cause}`")
 
     is_remote = connections.adapter(connection).kind != "duckdb" and connections.allows_threads()
     with ThreadPoolExecutor(_THREADS) as threads:

@@ -142,6 +142,14 @@ def test_a_table_that_a_check_held_back_is_still_changed(project, changed):
 
 
 @local
+def test_a_new_table_is_published_with_the_checks_that_it_passed(project, changed, monkeypatch):
+    project.write(MARTS)
+    monkeypatch.setattr("dagster_malloy.engine.environments.passed_checks.change_mark", None)
+    assert changed(blocking_checks=True)[1] == {"check_counts": True, "check_money": True}
+    assert changed(blocking_checks=True) == ([], {})
+
+
+@local
 def test_marks_are_read_together(project, changed, monkeypatch):
     project.write(MARTS)
     changed()

@@ -44,6 +44,8 @@ class Build:
     givens: tuple[str, ...] = ()
     proof: str = ""
     """See `Mark.givens` and `Mark.proof`."""
+    checks: tuple[str, ...] = ()
+    """The hashes of those that its new rows have passed. They start a new `Mark.checks`."""
     lags: Lags | None = None
     """Those of the tables that it reads."""
     since: repairs.Since | None = None
@@ -108,7 +110,7 @@ def marks_after(
         strategy=build.strategy.name,
         keys=build.strategy.keys,
         began=basis.began,
-        checks=stored.checks if stored and not basis.difference else (),
+        checks=stored.checks if stored and not basis.difference else build.checks,
         givens=build.givens,
         proof=build.proof,
         data_version=data_version,

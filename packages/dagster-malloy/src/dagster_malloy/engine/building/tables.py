@@ -107,7 +107,7 @@ def _audit_and_publish(
     staged, started = replace(staged, guarded=audit.reads_other_partitions), time.monotonic()
     while audit.run(staged, partial(_held_back, staged.adapter, staged.build)):
         with suppress(OutdatedAudit):
-            return publish(staged)
+            return publish(replace(staged, build=replace(staged.build, checks=audit.passed())))
         # Or all the runs that were overtaken would audit together again, and only one publish.
         staged.adapter.pause(random.uniform(0, min(time.monotonic() - started, _LONGEST_PAUSE)))
         staged = staged.caught_up()

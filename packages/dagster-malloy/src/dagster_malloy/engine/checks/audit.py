@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from dagster_malloy.engine.checks.evaluation import evaluate
+from dagster_malloy.engine.checks.hashes import check_hash
 from dagster_malloy.engine.checks.scope import Scope
 from dagster_malloy.engine.context import Context
 from dagster_malloy.engine.models import Check, Model, key_text
@@ -49,6 +50,16 @@ class Audit:
             if each.error or each.blocked
         ]
         return not any(result.blocked for result in self.results)
+
+    def passed(self) -> tuple[str, ...]:
+        """Return the hashes of the checks that have passed and belong in the model's own mark."""
+        passed, model = {each.check for each in self.results if each.passed}, self._model
+        own = (
+            check_hash(context, check)
+            for check, context in self._checks
+            if check in passed and model and context.graph.own.get(check.key) is model
+        )
+        return tuple(sorted(set(own)))
 
     def confirm(self, effect: str) -> bool:
         """Run the checks that cover the whole table again, on the published one."""

@@ -2,7 +2,7 @@
 
 A mark keeps its list for as long as the table's code stays the same, so a run writes only where a
 check is new, edited, or has another result than before. It writes after the check, so a killed run
-leaves checks to be run again.
+leaves checks to be run again. A new or edited table is published with those that its rows passed.
 """
 
 from collections.abc import Iterator, Mapping

@@ -2,11 +2,12 @@
 
 import hashlib
 import shutil
+from importlib.metadata import version
 from pathlib import Path
 
 from dotenv import dotenv_values, set_key
 
-from dagster_malloy_demo.dependencies import write_pyproject
+from dagster_malloy.installation import dependencies
 from malloy_core.errors import ConfigError
 
 TEMPLATE = Path(__file__).parent / "template"
@@ -16,6 +17,8 @@ INSTANCE_READY = "ready"
 """A file in the instance's folder. Two processes that both create an instance would collide."""
 
 _GITIGNORE = ".dagster/\n.env\n.venv/\n__pycache__/\ndata/\n"
+_DAGSTER = ("dagster-dg-cli", "dagster-webserver")
+_PROJECT = '[project]\nname = "malloy-demo"\nversion = "0.1.0"\nrequires-python = ">=3.10"\n'
 _INSTANCE = """\
 telemetry:
   enabled: false
@@ -41,9 +44,17 @@ def write_project(folder: Path) -> bool:
         dirs_exist_ok=True,
     )
     (folder / ".gitignore").write_text(_GITIGNORE, encoding="utf-8")
-    write_pyproject(folder)
+    _write_pyproject(folder)
     (folder / MARKER).touch()
     return True
+
+
+def _write_pyproject(folder: Path) -> None:
+    needs = dependencies("charts", *(f"{name}>={version(name)}" for name in _DAGSTER))
+    (folder / "pyproject.toml").write_text(f"{_PROJECT}{needs.toml}\n", encoding="utf-8")
+    for path, wheel in needs.wheels.items():
+        (folder / path).parent.mkdir(exist_ok=True)
+        (folder / path).write_bytes(wheel)
 
 
 def dagster_home(folder: Path) -> Path:

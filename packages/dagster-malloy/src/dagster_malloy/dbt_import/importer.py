@@ -86,7 +86,7 @@ def import_project(
     for part in *parts, unit_tests, malloy_sources(project):
         files |= {f"models/{name}": data for name, data in part.files.items()}
         notes += part.notes
-    files["pyproject.toml"] = scaffold.pyproject(project, destination, moving.schema)
+    files |= scaffold.packaging(project, destination, moving.schema)
     files["definitions.py"] = scaffold.definitions(project)
     files[REPORT] = report(context, notes, destination.login)
     return Imported(project, files, notes)

@@ -156,7 +156,7 @@ def _next_steps(context: Context, notes: Sequence[Note], login: str) -> Iterator
             "dagster-malloy test": "Run the unit tests." * bool(project.manifest.unit_tests),
             "dagster-malloy diff": "Compare each query's result with dbt's table.",
             "dagster-malloy build --adopt '*'": "Take over dbt's tables, once.",
-            "dagster dev": "Open the assets in Dagster.",
+            "uv run dagster dev": "Open the assets in Dagster.",
         }
         commands = "".join(f"{command:<35}# {why}\n" for command, why in steps.items() if why)
         first = "Review the models that are listed below. Then run" if is_held else "Run"

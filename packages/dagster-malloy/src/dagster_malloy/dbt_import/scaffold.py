@@ -9,6 +9,7 @@ from dagster_malloy.dbt_import.asset_keys import dbt_key, shares_graph
 from dagster_malloy.dbt_import.destination import Destination
 from dagster_malloy.dbt_import.project import DbtProject
 from dagster_malloy.engine.graph.keys import plain_name
+from dagster_malloy.installation import dependencies
 from malloy_core.project.table_names import parse_table_name
 
 _PYPROJECT = """\
@@ -16,7 +17,7 @@ _PYPROJECT = """\
 name = {name}
 version = "0.1.0"
 requires-python = ">=3.10"
-dependencies = [{requirement}, "dagster-webserver"]
+{dependencies}
 
 [tool.dagster-malloy]
 {settings}
@@ -64,17 +65,22 @@ class DbtKeys(MalloyTranslator):
 '''
 
 
-def pyproject(project: DbtProject, destination: Destination, schema: str | None) -> str:
+def packaging(
+    project: DbtProject, destination: Destination, schema: str | None
+) -> dict[str, str | bytes]:
+    """Return pyproject.toml, and any wheels that it names."""
     metadata = project.manifest.metadata
     name = re.sub(r"[^A-Za-z0-9]+", "-", metadata.project_name or "").strip("-") or "models"
-    extra = "" if metadata.adapter_type == "duckdb" else f"[{metadata.adapter_type}]"
+    extra = "" if metadata.adapter_type == "duckdb" else metadata.adapter_type
+    needs = dependencies(extra or "", "dagster-webserver")
     settings = {"models": "models", **destination.keys, "target_schema": schema}
-    return _PYPROJECT.format(
+    text = _PYPROJECT.format(
         name=_text(name),
         sources=_NO_SOURCES * any(table.is_ours for table in project.tables.values()),
-        requirement=_text(f"dagster-malloy{extra}"),
+        dependencies=needs.toml,
         settings="\n".join(f"{key} = {_text(value)}" for key, value in settings.items() if value),
     )
+    return {"pyproject.toml": text, **needs.wheels}
 
 
 def definitions(project: DbtProject) -> str:

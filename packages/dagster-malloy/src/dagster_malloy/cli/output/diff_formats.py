@@ -20,6 +20,10 @@ _COMMENT_BYTES = 60_000
 """GitHub refuses a comment of more than 65,536 characters."""
 _CELL_CHARACTERS = 80
 _SAMPLE_COLUMNS = 12
+_NO_KEY = (
+    "It has no key, so whole rows were compared, and a changed row counts as one removed and one "
+    "added. To match rows, tag it `unique=[COLUMN]`."
+)
 _COUNTS = ("rows_before", "rows_after", "added", "removed", "changed")
 
 
@@ -140,7 +144,7 @@ def _notes(diff: TableDiff) -> Iterator[str]:
         if found.key:
             yield _Data(f"Key: {', '.join(found.key)}")
         else:
-            yield from map(_Data, found.notes) if found.notes else ["Whole rows were compared."]
+            yield from map(_Data, found.notes) if found.notes else [_NO_KEY]
         yield from map(_Data, found.tolerated)
 
 

@@ -15,12 +15,13 @@ from dagster_malloy_warehouses import Adapter
 from dagster_malloy_warehouses.build.mark import Mark
 from dagster_malloy_warehouses.build.partition_filter import predicate
 from dagster_malloy_warehouses.build.recent_writes import listed_partitions
+from dagster_malloy_warehouses.build.strategies.columns import missing
 from dagster_malloy_warehouses.build.strategies.snapshot import current_rows, period_of
 from dagster_malloy_warehouses.comparison import Comparison, compare
 from dagster_malloy_warehouses.relations import Target
 from dagster_malloy_warehouses.syntax import RESULT
 from malloy_core.compile.givens import PARTITION_GIVENS
-from malloy_core.compile.types import CompiledQuery, Origin
+from malloy_core.compile.types import Column, CompiledQuery, Origin
 from malloy_core.errors import DatabaseError, MalloyError
 
 
@@ -71,8 +72,16 @@ def _with_production(context: Context, model: Model, samples: int) -> TableDiff:
     except MalloyError:
         key, exact = (), []
         notes.append("Its query does not compile, so its key is not known.")
+    mark = resolver.mark_at(model, target)
+    theirs = model.target and resolver.mark_at(model, model.target)
+    is_edited = mark and theirs and mark.fingerprint != theirs.fingerprint
+    if is_edited and mark and mark.mixed and model.tags.refresh:
+        flag = "--full-refresh" if model.tags.full_refresh else "--since TIME"
+        notes.append(
+            "It kept its old rows, so only its latest rows show the edit, here and downstream. To "
+            f"see the whole effect, build it in the environment with `{flag} --assets NAME,NAME+`."
+        )
     if before and model.is_partitioned:
-        mark = resolver.mark_at(model, target)
         if built := _built_partitions(adapter, model, mark, before, after):
             before = f"(SELECT * FROM {before} AS {RESULT} WHERE {built})"
             notes.append("Only the partitions that were built in the environment were compared.")
@@ -95,10 +104,13 @@ def _with_fresh_result(context: Context, model: Model, samples: int) -> TableDif
     before = _stored_rows(context.resolver, model, model.target)
     with _fresh_rows(context, model) as (after, query):
         key, exact = _key(model, query), _never_summed(context, model, query)
+        notes: tuple[str, ...] = ()
+        if before:
+            before, after, notes = _tracked(adapter, model, before, after)
         found = compare(adapter, before, after, key, samples, exact)
     if model.is_partitioned or strategy_of(model).keeps_rows:  # Its table keeps its own order.
         found = replace(found, reordered="")
-    return TableDiff(model, model.target if before else None, comparison=found)
+    return TableDiff(model, model.target if before else None, comparison=found, notes=notes)
 
 
 def _key(model: Model, query: CompiledQuery) -> tuple[str, ...]:
@@ -167,7 +179,38 @@ def _stored_rows(resolver: Resolver, model: Model, target: Target | None) -> str
     relation = adapter.relation(target)
     if period := period_of(mark):
         return current_rows(adapter, relation, adapter.stored_columns(relation), *period)
+    if not mark and model.tags.materialize == "snapshot":  # As it will be once it is adopted.
+        columns = adapter.stored_columns(relation)
+        start, end = (
+            adapter.column_in(columns, name)
+            for name in (model.tags.valid_from, model.tags.valid_to)
+        )
+        if start and end:
+            return current_rows(adapter, relation, columns, start.name, end.name)
     return relation
+
+
+def _tracked(
+    adapter: Adapter, model: Model, before: str, after: str
+) -> tuple[str, str, tuple[str, ...]]:
+    """Return both sides without the columns that a snapshot never updates, and a note of those.
+
+    With `updated_at`, any change to a row should make a version, so every column is compared.
+    """
+    tags = model.tags
+    if not tags.track or tags.updated_at:
+        return before, after, ()
+    old, new = (
+        adapter.result_columns(f"SELECT * FROM {rows} AS {RESULT}") for rows in (before, after)
+    )
+    followed = [Column(name, "") for name in (*tags.merge_key, *tags.track, *tags.ignore)]
+    frozen = [c for c in missing(adapter, new, followed) if adapter.column_in(old, c.name)]
+    before, after = (
+        f"(SELECT {adapter.listed(missing(adapter, columns, frozen))} FROM {rows} AS {RESULT})"
+        for rows, columns in ((before, old), (after, new))
+    )
+    note = "The columns that the snapshot does not track were not compared."
+    return before, after, (note,) * bool(frozen)
 
 
 def _built_partitions(

@@ -97,7 +97,7 @@ def test_a_wrong_measure_that_ran_for_three_days_is_reverted_and_repaired(shop):
     assert values(shop, "history", "c takings") == values(shop, "versions", "c takings") == right
     after = shop.rows("history")
     assert (after[0][:3], after[0][3], after[2]) == (before[0][:3], after[1][2], before[1])
-    assert not any("more than one" in reason for reason in shop.plan().values())
+    assert not any("it holds" in reason for reason in shop.plan().values())
 
     [copy] = re.findall(r'copied to "\w+\.(\w+)"', log)
     shop.build(only="kept", run={"adopt": ["*"], **since("2024-01-05", "kept")})
@@ -198,7 +198,7 @@ def test_a_repair_loses_no_row_that_the_source_has_dropped(shop):
     assert "Give a `since` after 2024-01-02" in built.error
     assert "left 1 of the stored rows as they were" in built.log
     assert amounts(shop, "kept") == amounts(shop, "keyed", "amount") == [1, 2, 3]
-    assert "more than one version" in shop.plan()["keyed"]
+    assert "rows that earlier code wrote" in shop.plan()["keyed"]
 
 
 @local
@@ -325,3 +325,31 @@ def test_a_snapshot_that_keeps_its_versions_sends_no_reader_of_them_back(shop):
     shop.build(only="keyed", run=since("2024-01-02"))
     shop.build()
     assert values(shop, "versions", "amount") == [(1,), (2,), (3,), (20,)]
+
+
+@local
+def test_a_repair_is_refused_while_anything_upstream_still_has_the_edit(shop):
+    chain = """
+        #(dagster) materialize=view
+        query: staged is sales -> { group_by: c; aggregate: takings }
+        query: middle is staged -> { select: * }
+        #(dagster) materialize=snapshot merge_key=c
+        query: history is middle -> { select: * }
+    """
+    shop.write(chain, sources=SALES)
+    shop.build()
+    shop.edit(*WRONG)
+    shop.build()
+    assert "it holds" not in shop.plan()["history"]  # The edit may be right.
+    shop.edit(*reversed(WRONG))
+    repair, spoiled = since(advised(shop.plan()["history"]), "history"), shop.rows("history")
+
+    both = r'Materialize \["\S*staged", "\S*middle"\] first'
+    assert shop.plan(only="history", run=repair)["history"].startswith("refuse")
+    assert re.search(both, shop.attempt(only="middle history", run=repair).error)
+    assert re.search(r'\["\S*middle"\]', shop.attempt(only="staged history", run=repair).error)
+    assert shop.rows("history") == spoiled
+    assert shop.plan(only="middle history", run=repair)["history"].endswith("reopens 2")
+    shop.build(only="middle history", run=repair)
+    assert values(shop, "history", "c takings") == [("a", 4), ("b", 2)]
+    assert "it holds" not in shop.plan()["history"]

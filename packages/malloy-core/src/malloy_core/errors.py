@@ -23,6 +23,7 @@ class Remedy(Enum):
 
     ADOPT = "Or take it over, with `adopt: ASSET_LIST` in the run config."
     BLOCKING_CHECKS = "To have the other checks block, load with blocking_checks=True."
+    BUILD_FIRST = "Materialize ASSET_LIST first, or select them in the same run."
     CLI_PATH = "If it is not on PATH, set MalloyResource(cli_path=…)."
     DATABASE = (
         "Give it a database resource with db_resource_key, say in malloy-config.json that it is "
@@ -43,8 +44,8 @@ class Remedy(Enum):
     )
     SAME_SCHEMA = "If it was built with a target_schema, pass the same here."
     SINCE = (
-        "To repair it, materialize it with `since: TIME` and `discard_history: ASSET_LIST` in the "
-        "run config."
+        "To repair it, first materialize what is upstream from the right code. Then materialize it "
+        "with `since: TIME` and `discard_history: ASSET_LIST` in the run config."
     )
     TARGET_SCHEMA = "Pass target_schema, or tag the query #(dagster) schema=NAME."
 

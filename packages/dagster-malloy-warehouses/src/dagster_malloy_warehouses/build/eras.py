@@ -7,7 +7,7 @@ from msgspec import Struct
 from dagster_malloy_warehouses.build.recipe import Recipe
 from dagster_malloy_warehouses.build.repairs import earliest
 
-MIXED = "its rows come from more than one version of its code"
+MIXED = "it holds rows that earlier code wrote"
 _MAX_ERAS = 5
 
 
@@ -59,13 +59,18 @@ def reverted_from(eras: Sequence[Era]) -> str:
     return earliest(era.start for era in eras[first + 1 : -1])
 
 
-def describe(eras: Eras, verb: str, first: str) -> str:
+def has_other_code(eras: Eras) -> bool:
+    """Tell whether other code is known to have written rows. An adopted table's is not known."""
+    return any(era.code and not era.has_code_of(eras[-1]) for era in eras)
+
+
+def describe(eras: Eras, first: str) -> str:
     """Say that a table is mixed, and which `--since` mends it. `first` lies before all its rows."""
     if start := reverted_from(eras):
-        return f"{MIXED}, and `--since {start}` would {verb} those of the edit that was reverted"
+        return f"it holds rows from a reverted edit, and `--since {start}` would recompute them"
     ways = []
     if len(eras) > 2 and (start := earliest(era.start for era in eras[-2:])):
-        ways.append(f"`--since {start}` would {verb} those of the last version before this one")
+        ways.append(f"`--since {start}` would recompute those of the previous code")
     if first:
-        ways.append(f"`--since {first}` would {verb} them all")
+        ways.append(f"`--since {first}` would recompute them all")
     return ", and ".join([MIXED, *ways])

@@ -45,6 +45,8 @@ class Context:
     options: RunOptions
     runner: QueryRunner
     resolver: Resolver
+    of_load: Callable[[ModelGraph], "Context"]
+    """Gives the run's context for another graph of the code location."""
     proofs: Callable[["Context", Claim], Iterable[Proof]]
     findings: Findings = field(default_factory=Findings)
 

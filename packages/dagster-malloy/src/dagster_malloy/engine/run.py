@@ -179,7 +179,9 @@ class Run:
                 )
             else:
                 resolver = Resolver(graph, loads, self._connections, foreseen)
-            self._contexts[graph] = Context(graph, self._options, runner, resolver, proofs_of)
+            self._contexts[graph] = Context(
+                graph, self._options, runner, resolver, self._context, proofs_of
+            )
         return self._contexts[graph]
 
     def resolve_names(self, selection: Selection) -> None:

@@ -172,7 +172,7 @@ class Incremental(Strategy):
             return super().mixing(adapter, basis, mark)
         is_known = eras.reverted_from(mark.eras)
         first = None if is_known else watermark.lowest(adapter, basis.target, column)
-        return eras.describe(mark.eras, "recompute", as_text(first))
+        return eras.describe(mark.eras, as_text(first))
 
     def obstacle_to_repair(self) -> str:
         return "" if self.watermark else super().obstacle_to_repair()

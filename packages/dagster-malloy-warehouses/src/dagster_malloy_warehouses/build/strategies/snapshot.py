@@ -111,8 +111,17 @@ class Snapshot(Strategy):
         return msgspec.structs.replace(mark, eras=found)
 
     def mixing(self, adapter: Adapter, basis: Basis, mark: Mark) -> str:
-        known = () if self.updated_at else mark.eras
-        return eras.describe(known, "remove", "") if mark.eras else ""
+        """A history is meant to hold the versions of earlier code, unless that was reverted."""
+        if self.updated_at or not (start := eras.reverted_from(mark.eras)):
+            return ""
+        period, counts = self._period(adapter, basis), []
+        for time in map(repairs.as_point, (start, mark.eras[-1].start or start)):
+            assert isinstance(time, datetime)
+            back = Rollback(adapter, basis, time, *period).counted()
+            counts.append((back.removed, back.reopened))
+        if counts[0] == counts[1]:  # No version began or ended while the edit was deployed.
+            return ""
+        return f"it holds history from a reverted edit, and `--since {start}` would remove that"
 
     def repairs(self, basis: Basis, definition: str) -> tuple[Repair, ...]:
         if self.rollback:

@@ -20,7 +20,11 @@ class View(Strategy):
     kind = "view"
 
     def decide(self, basis: Basis) -> Decision:
-        cause = basis.cause if basis.difference else "its query is the same"
+        cause = (
+            basis.cause
+            if basis.difference
+            else "a view is always replaced, though its query has not changed"
+        )
         return replace(super().decide(basis), reason=f"rebuild the view: {cause}")
 
     def repairs(self, basis: Basis, definition: str) -> tuple[Repair, ...]:

@@ -14,6 +14,7 @@ from dagster_malloy.engine.context import Context
 from dagster_malloy.engine.models import Key, Model
 from dagster_malloy.engine.targets import Foreseen
 from dagster_malloy_warehouses.build.decisions import Build, decide, marks_after
+from dagster_malloy_warehouses.build.eras import has_other_code
 from dagster_malloy_warehouses.build.lags import Lags
 from dagster_malloy_warehouses.build.pipeline import rehearse, rehearse_change
 from dagster_malloy_warehouses.build.strategies.base import Decision
@@ -61,7 +62,9 @@ def _table(context: Context, wanted: Wanted, foreseen: dict[Key, Foreseen]) -> D
         unless = "it may be skipped if its inputs come out the same"
     if unless and earlier:
         unless += f", which depends on the new rows of {', '.join(dict.fromkeys(earlier))}"
-    mixing = build.strategy.mixing(adapter, build.basis, after.mark) if after.mark else ""
+    mixing = ""
+    if after.mark and has_other_code(after.mark.eras):
+        mixing = build.strategy.mixing(adapter, build.basis, after.mark)
     remarks = [decision.reason, unless, mixing]
     rollup = "" if decision.action == "skip" else str(build.query.routing)
     return replace(decision, reason="; ".join(filter(None, remarks)), rollup=rollup)

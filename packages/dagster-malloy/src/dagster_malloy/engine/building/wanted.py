@@ -7,6 +7,7 @@ from dagster_malloy.engine.building.ownership import require_abandoned
 from dagster_malloy.engine.building.run_givens import refuse_run_givens, run_givens
 from dagster_malloy.engine.building.strategies import incremental
 from dagster_malloy.engine.building.strategies.choice import is_archive, strategy_of
+from dagster_malloy.engine.building.upstream_code import require_current_upstream
 from dagster_malloy.engine.checks.contracts import require_declared_columns
 from dagster_malloy.engine.context import Context
 from dagster_malloy.engine.hidden_edges import require_ordered
@@ -25,6 +26,12 @@ from dagster_malloy_warehouses.build.strategies.base import Basis
 from dagster_malloy_warehouses.build.strategies.snapshot import period_of
 from dagster_malloy_warehouses.relations import TableLayout
 from malloy_core.errors import MalloyError, Remedy, with_remedy
+
+_UNNAMED = "To give it an ordinary run, select it without naming it, as a table downstream."
+_BY_HAND = (
+    "Mend it in the database, while no build runs: delete the wrong versions, and set the end of "
+    "each version that they closed to null. Then build it without `since`."
+)
 
 
 @dataclass(frozen=True)
@@ -85,6 +92,8 @@ def resolve(context: Context, model: Model, request: Request) -> Wanted:
         start_from=model.target if resolver.environment else None,
         givens=run_givens(context, model, inputs),
     )
+    if build.since:
+        require_current_upstream(context, model)
     build = replace(
         incremental.with_lags(context, build), proof=skipping.proof(context, model, build)
     )
@@ -137,10 +146,8 @@ def _repair(
         return None
     obstacle, is_named = strategy.obstacle_to_repair(), request.discard_history
     if obstacle and is_named:
-        raise MalloyError(
-            f'`since` cannot repair "{model.label}": {obstacle}. To give it an ordinary run, '
-            "select it without naming it, as a table downstream."
-        )
+        advice = _BY_HAND if strategy.keeps_history else _UNNAMED
+        raise MalloyError(f'`since` cannot repair "{model.label}": {obstacle}. {advice}')
     if strategy.keeps_history and not is_named:
         why = obstacle or "a snapshot loses versions only if it is named"
         remedy, wording = None if obstacle else Remedy.SINCE, context.options.wording

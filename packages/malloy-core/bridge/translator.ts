@@ -12,7 +12,7 @@ import { tagsOf } from "./notes.ts";
 import type { Plan } from "./planning/plans.ts";
 import { planned, stagesOf } from "./planning/queries.ts";
 import { type Offer, onGrains, rollupMembers, rollupSQL } from "./planning/rollups.ts";
-import { problemOf, Refusal } from "./problems.ts";
+import { problemOf, Refusal, withJoinedField } from "./problems.ts";
 import { membersOf } from "./questions.ts";
 import { describeFields, notesOf, orderOf } from "./results.ts";
 import { edited, editsOf, followWatermark } from "./tracing/changes.ts";
@@ -125,9 +125,9 @@ export class Translator {
       return { needs };
     }
     if (!reply.modelDef) {
-      return {
-        problems: reply.problems!.filter((each) => each.severity === "error").map(problemOf),
-      };
+      const imported = [...job.imports.values()].map(({ def, unit }) => def.contents[unit.name]);
+      const errors = reply.problems!.filter((each) => each.severity === "error");
+      return { problems: errors.map((each) => withJoinedField(problemOf(each), imported)) };
     }
     // The tree of imports doubles with each diamond, and nothing here reads it.
     const def = { ...reply.modelDef, dependencies: {}, references: [], modelAnnotations: {} };

@@ -84,6 +84,7 @@ def test_a_mistake_is_shown_in_the_callers_text(project):
         "orders -> { agregate: revenue }": '<query>:1:13: "agregate:" is not a keyword',
         " order -> { select: * }": '<query>:1:2: "order" is not defined. Did you mean "orders"?',
         "orders -> { select: id": "<query>:1:23: ",
+        "select * from orders": "This takes Malloy, not SQL. Write a query like this: orders -> { select: * }.\n",
         "orders -> nope": "<query>:1:11: 'nope'",
         f"{TOTAL}\nrun: {TOTAL}": "<query>:2:1: This is a second query",
         f"{TOTAL}; {TOTAL}": "Ask one at a time",

@@ -79,3 +79,22 @@ def test_a_sql_block_may_end_in_a_quoted_name(error_of, rows):
 )
 def test_other_faults_near_a_sql_block_get_no_such_advice(error_of, query):
     assert "split" not in error_of(query)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "advice", "right"),
+    [
+        ("aggregate: n is COUNT(*)", "Write count()", "aggregate: n is count()"),
+        ("aggregate: n is count(distinct id)", "count(x)", "aggregate: n is count(id)"),
+        ("where: id <> 1; select: id", "Write !=", "where: id != 1; select: id"),
+        (
+            "aggregate: n is sum(id) filter (where id > 0)",
+            "sum(x) { where: x > 0 }",
+            "aggregate: n is sum(id) { where: id > 0 }",
+        ),
+        ("group_by: name", 'Did you mean "users.name"?', "group_by: users.name"),
+    ],
+)
+def test_a_habit_from_sql_gets_what_to_write(error_of, rows, wrong, advice, right):
+    assert advice in error_of(f"orders -> {{ {wrong} }}")
+    assert rows(f"query: q is orders -> {{ {right} }}")

@@ -12,6 +12,7 @@ from malloy_core.project.graph import DELIMITER_ADVICE
 from malloy_core.project.manifest import Definition, ModelFile, Span, TableRead
 from malloy_core.project.notebook import Cell, is_notebook, malloy_of, split_cells
 from malloy_core.project.rollups import DeclarationError, rollups_of
+from malloy_core.project.sql_habits import sql_advice
 from malloy_core.project.tag_values import TagError, read_persist, read_tags
 from malloy_core.project.tags import CHECK_PREFIXES, options_of, row_options
 from malloy_core.redaction import redact
@@ -22,7 +23,9 @@ def parse_file(file: str, text: str) -> ModelFile:
     """Parse a model or a notebook. Raises `ModelError` for syntax errors and bad tags."""
     cells = split_cells(file, text) if is_notebook(file) else None
     outline = call_once("outline", text if cells is None else malloy_of(text, cells))
-    faults = [(_message(p), p.get("line", 0), p.get("column", 0)) for p in outline["problems"]]
+    faults = [
+        (_message(p, text), p.get("line", 0), p.get("column", 0)) for p in outline["problems"]
+    ]
     faults += [
         (f'"{note["route"]}" is not a kind of tag. Write #(dagster).', note["line"], note["column"])
         for note in outline.get("other_routes", ())
@@ -72,9 +75,12 @@ def spans_in(file: str, text: str) -> Spans:
     return Spans(rows, sorted(set(map(tuple, outline["own_notes"]))))
 
 
-def _message(problem: dict[str, Any]) -> str:
+def _message(problem: dict[str, Any], text: str) -> str:
     if "delimiter" in problem:
         return f"{problem['message']}. {DELIMITER_ADVICE[problem['delimiter']]}"
+    line = ["", *text.split("\n")][problem.get("line", 0)]
+    if advice := sql_advice(line, problem.get("column", 0)):
+        return f"{problem['message'].rstrip('.')}. {advice}"
     hint = "keyword" in problem and suggestion(problem["keyword"], problem["keywords"])
     return f'"{problem["keyword"]}" is not a keyword.{hint}' if hint else problem["message"]
 

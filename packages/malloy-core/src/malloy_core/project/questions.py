@@ -14,6 +14,7 @@ from malloy_core.project.files import MAX_FILE_BYTES
 from malloy_core.project.graph import Node
 from malloy_core.project.loader import Project
 from malloy_core.project.manifest import Definition, ModelFile, Reference
+from malloy_core.project.sql_habits import sql_advice
 from malloy_core.project.sql_headers import macro_names
 from malloy_core.project.written import QUERY_FILE, RUN, Written
 
@@ -87,7 +88,7 @@ def _advised(problem: Problem, written: Written) -> Problem:
     from malloy_core.v8 import call_once
 
     lines = written.typed.split("\n")[: problem.line]
-    if not (lines and problem.column):
+    if not (lines and problem.column) or sql_advice(lines[-1], problem.column):
         return problem
     if written.inserted is None:
         lacks_run = "run:" not in written.typed.lower()

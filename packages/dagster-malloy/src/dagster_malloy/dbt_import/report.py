@@ -143,6 +143,13 @@ def _code(name: str) -> str:
     return f"{fence}{name}{fence}" if fence == "`" else f"{fence} {name} {fence}"
 
 
+_MEASURES = """\
+A model with a key or metrics has a Malloy source in `models/semantic`. To add a measure, write a
+line there such as `measure: revenue is amount.sum() { where: amount > 0 }`. It needs no build. Ask
+for it with `dagster-malloy show --query "SOURCE -> { aggregate: revenue }"`.
+"""
+
+
 def _next_steps(context: Context, notes: Sequence[Note], login: str) -> Iterator[str]:
     project = context.project
     if login:
@@ -165,6 +172,7 @@ def _next_steps(context: Context, notes: Sequence[Note], login: str) -> Iterator
             "Stop dbt from building a table before you adopt it. Incremental tables and snapshots "
             "keep their\nrows. The schemas are those of the target that dbt compiled for.\n"
         )
+    yield _MEASURES
     if shares_graph(project):
         yield _beside_dbt(context)
 

@@ -23,7 +23,7 @@ class View(Strategy):
         cause = (
             basis.cause
             if basis.difference
-            else "a view is always replaced, though its query has not changed"
+            else "views are replaced in every build"
         )
         return replace(super().decide(basis), reason=f"rebuild the view: {cause}")
 

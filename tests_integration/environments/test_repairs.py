@@ -353,3 +353,24 @@ def test_a_repair_is_refused_while_anything_upstream_still_has_the_edit(shop):
     shop.build(only="middle history", run=repair)
     assert values(shop, "history", "c takings") == [("a", 4), ("b", 2)]
     assert "it holds" not in shop.plan()["history"]
+
+
+@pytest.mark.databases("duckdb")
+def test_a_repair_looks_at_what_another_load_builds_upstream(shop):
+    shop.write("query: staged is sales -> { group_by: c; aggregate: takings }", sources=SALES)
+    history = """
+        import "m.malloy"
+        #(dagster) materialize=snapshot merge_key=c
+        query: history is staged -> { select: * }
+    """
+    shop.write(history, "h.malloy", sources="")
+    shop.build()
+    shop.edit(*WRONG)
+
+    def repair():
+        others = [shop.graph(select=["m.malloy"])]
+        return shop.attempt(select=["h.malloy"], others=others, run=since("2024-01-01", "history"))
+
+    assert '"m/staged", which is upstream' in repair().error
+    shop.build(only="staged")
+    assert not repair().error

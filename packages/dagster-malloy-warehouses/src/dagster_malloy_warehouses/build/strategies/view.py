@@ -20,11 +20,7 @@ class View(Strategy):
     kind = "view"
 
     def decide(self, basis: Basis) -> Decision:
-        cause = (
-            basis.cause
-            if basis.difference
-            else "views are replaced in every build"
-        )
+        cause = basis.cause if basis.difference else "views are replaced in every build"
         return replace(super().decide(basis), reason=f"rebuild the view: {cause}")
 
     def repairs(self, basis: Basis, definition: str) -> tuple[Repair, ...]:

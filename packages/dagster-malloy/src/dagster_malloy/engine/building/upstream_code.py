@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from dagster_malloy.engine.context import Context
-from dagster_malloy.engine.models import Model
+from dagster_malloy.engine.models import Key, Model
 from dagster_malloy.engine.versions.recipes import code_of, compile_stored
 from malloy_core.errors import MalloyError, Remedy
 from malloy_core.project.graph import in_order
@@ -33,14 +33,14 @@ def require_current_upstream(context: Context, model: Model) -> None:
     tables = {model.key: _Table(context, model)}
     states = {}
 
-    def inputs(key: tuple[str, ...]) -> list[tuple[str, ...]]:
+    def inputs(key: Key) -> list[Key]:
         if key not in states:
             find = partial(_state, tables[key])
             states[key] = context.findings.once((_state, key), find) if key != model.key else find()
             tables.update((each.model.key, each) for each in states[key].inputs)
         return [each.model.key for each in states[key].inputs]
 
-    to_build = {}
+    to_build: dict[Key, str] = {}
     for key in in_order([model.key], inputs):
         if key != model.key and (states[key].outdated or to_build.keys() & inputs(key)):
             to_build[key] = tables[key].model.label

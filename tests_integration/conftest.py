@@ -33,7 +33,9 @@ def pytest_generate_tests(metafunc):
     if "database" in metafunc.fixturenames:
         only = metafunc.definition.get_closest_marker("databases")
         names = [name for name in NAMES if not only or name in only.args]
-        cases = [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in names]
+        # By default, a test that is for every database runs only on DuckDB.
+        slow = SLOW if only else (*SLOW, "postgres")
+        cases = [pytest.param(name, marks=[pytest.mark.slow] * (name in slow)) for name in names]
         metafunc.parametrize("database", cases, indirect=True)
 
 

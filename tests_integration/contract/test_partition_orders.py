@@ -34,7 +34,7 @@ SHAPES = {
 
 
 @pytest.mark.databases("duckdb", "postgres")
-@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.parametrize("seed", [1, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_partition_runs_in_any_order_make_the_whole_result(warehouse, shape, seed):
     partitions, tag, own_filter, body = SHAPES[shape]

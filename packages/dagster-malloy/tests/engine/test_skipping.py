@@ -117,7 +117,8 @@ def test_sql_that_depends_on_the_clock_or_chance_is_never_skipped(project, value
     assert project.run() == [{"q"}, set()]
 
 
-@pytest.mark.parametrize("seed", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [1, 2])
 def test_after_any_edits_a_run_that_skips_equals_one_that_does_not(project, seed):
     chance, givens, skipped = random.Random(seed), {}, 0
     pick, twin = chance.choice, project.folder / "twin.duckdb"

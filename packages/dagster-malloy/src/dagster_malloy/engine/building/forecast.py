@@ -63,7 +63,8 @@ def _table(context: Context, wanted: Wanted, foreseen: dict[Key, Foreseen]) -> D
     if unless and earlier:
         unless += f", which depends on the new rows of {', '.join(dict.fromkeys(earlier))}"
     mixing = ""
-    if after.mark and has_other_code(after.mark.eras):
+    # A partitioned table records no eras.
+    if after.mark and (has_other_code(after.mark.eras) or not after.mark.eras):
         mixing = build.strategy.mixing(adapter, build.basis, after.mark)
     remarks = [decision.reason, unless, mixing]
     rollup = "" if decision.action == "skip" else str(build.query.routing)

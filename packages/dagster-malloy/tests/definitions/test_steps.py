@@ -159,7 +159,7 @@ def test_each_partition_of_a_range_previews_its_own_rows(shop, mode):
     assets = shop.load(text, partitions_def=names, execution_mode=mode)
     run = shop.run(assets, tags=tags, resources={"io_manager": Discard()})
     previews = [run.metadata("m/q", key)["preview"] for key in ("Ann", "Bo")]
-    assert [(text.count("Ann"), text.count("Bo")) for text in previews] == [(2, 0), (0, 1)]
+    assert [(text.count("| Ann"), text.count("| Bo")) for text in previews] == [(2, 0), (0, 1)]
 
 
 def test_two_definitions_of_a_project_cannot_take_turns_on_a_table(shop):

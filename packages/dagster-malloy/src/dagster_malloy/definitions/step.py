@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from dagster import AssetExecutionContext
 
-from dagster_malloy.dagster_internals import resources_by_key
+from dagster_malloy.dagster_internals import is_direct_call, resources_by_key
 from dagster_malloy.definitions.code_location import CodeLocation, require_own_tables
 from dagster_malloy.definitions.op import OpFunction
 from dagster_malloy.definitions.partitions import with_partitions
@@ -37,7 +37,8 @@ def run_step(context: AssetExecutionContext, settings: RunOptions) -> Iterator[D
         require_declared(settings.givens, declared, "MalloyResource")
     require_own_tables(load, location.others, selection.models)
     location.require_loadable(selection.models)
-    first_run = context.run.root_run_id or context.run.run_id
+    run_id = context.op_execution_context.run_id
+    first_run = run_id if is_direct_call(context) else context.run.root_run_id or run_id
     options = replace(
         settings,
         givens=merged(settings.givens, config.givens),
@@ -46,7 +47,7 @@ def run_step(context: AssetExecutionContext, settings: RunOptions) -> Iterator[D
         since=None if config.since is None else parse_since(str(config.since), first_run),
         discard_history=config.discard_history,
         traces_columns=True,
-        run_id=context.op_execution_context.run_id,
+        run_id=run_id,
     )
     if definition := next(iter(load.partitions_of(selection)), None):
         instance = context.instance if options.full_refresh else None

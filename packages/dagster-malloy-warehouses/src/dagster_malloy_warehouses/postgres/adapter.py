@@ -14,7 +14,7 @@ from dagster_malloy_warehouses.relations import Existing, TableSpec, Target
 from malloy_core.compile.types import Column
 from malloy_core.errors import DatabaseError
 
-_SMALL_BYTES = 3 * 2**20
+_SMALL_BYTES = 32 * 2**20
 """A table of this size is counted in about 10 ms."""
 _SMALL_COST = 10_000  # In the planner's units: about a tenth of a second.
 _LOCK_SECONDS = (0.1, 0.2, 0.4, 0.8, 1.5)  # Autovacuum gives way only after a second.

@@ -8,6 +8,9 @@ from dagster_malloy_warehouses.build.strategies.base import Basis, NewRows
 from dagster_malloy_warehouses.syntax import RESULT
 from malloy_core.compile.types import Column
 
+_FEW_ROWS = 10_000
+"""Without statistics, Postgres takes a few rows for thousands, and scans the whole stored table."""
+
 
 class Overlap(NamedTuple):
     """What a merge by key is about to do."""
@@ -23,6 +26,8 @@ def overlap(
     adapter: Adapter, basis: Basis, new: NewRows, key: MergeKey, watermark: Column | None
 ) -> Overlap:
     """Count with one lookup of the new keys, and one of those that are gone."""
+    if (new.count or 0) < _FEW_ROWS:
+        adapter.analyze(new.relation)
     target, wanted = basis.target, columns.after(adapter, basis.columns, new.spec.columns, ())
     at = adapter.quote(watermark.name) if watermark else ""
     # Only this condition keeps such a database from billing every partition.

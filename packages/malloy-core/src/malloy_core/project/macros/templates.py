@@ -243,4 +243,5 @@ def _is_value(words: Sequence[Word], at: int) -> bool:
     before, after = words[at - 1].text, "".join(word.text for word in words[at + 1 : at + 2])
     is_type = before.casefold() in ("as", "::") or after.startswith("'")
     is_unit = before[0] in ")'0123456789" or words[at - 2].name == "interval"
+    is_unit |= (words[at - 2].name, before) == ("extract", "(")
     return not (is_type or is_unit or after in ("(", ":"))

@@ -194,8 +194,11 @@ def test_a_frozen_value_needs_a_review_however_it_was_reached(project):
     inlined = f"with{cte}, e as (select 2 as m) select * from __dbt__cte__e, e"
     project.add("model", "inlined", compiled_code=inlined, extra_ctes=[{"id": "model.shop.e", "sql": cte}])  # fmt: skip
     project.add("model", "plain", "{% set t = target.type %}{{ t.name }}{{ dates.now() }}", **fixed)
+    project.add("model", "schema", "{% if target.schema == 'dev' %}limit 9{% endif %}", **fixed)
+    project.add("model", "db", "{% set database = target['database'] %}{{ database }}", **fixed)
+    project.add("model", "placed", "{{ config(a=1, target_schema=target.schema) }}", **fixed)
     reviewed = {name[:-4] for name, text in project.files().items() if " review=" in text}
-    assert reviewed == {"dated", "clock", "by_get", "by_alias", "e", "inlined"}
+    assert reviewed == {"dated", "clock", "by_get", "by_alias", "e", "inlined", "schema", "db"}
 
 
 @pytest.mark.parametrize(

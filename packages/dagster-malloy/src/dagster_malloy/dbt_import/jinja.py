@@ -19,6 +19,9 @@ _LOOKUPS = {"get_relation", "load_relation", "load_cached_relation", "graph.node
 _COMMAND = {"flags.WHICH", "flags.FULL_REFRESH", "should_full_refresh", "invocation_args_dict"}
 _LOGIN = "user host account path keyfile settings config_options attach secrets plugins remote"
 _SECRETS = ("env_var", *(f"target.{setting}" for setting in _LOGIN.split()))
+_DATABASE = ("database", "dbname", "catalog", "project")
+_PLACE = re.compile(r"[(,] \w*(schema|database) = target \. (schema|database) [,)]")
+"""An argument such as a snapshot's `target_schema=target.schema` only says where a table is."""
 _OPAQUE = {*_COLUMN_LISTS, *_LOOKUPS, "is_incremental"}
 """dbt's own macros whose queries read only the catalog."""
 _ANY_VARIABLE = "*"
@@ -48,6 +51,8 @@ class Reach:
             "run_query": _QUERIES,
             "the clock": _CLOCK,
             "target.name": {"target.name", "target.profile_name"},
+            "target.schema": {"target.schema", "target.dataset"},
+            "target.database": {f"target.{name}" for name in _DATABASE},
             "invocation_id": {"invocation_id"},
         }
         return [source for source, words in sources.items() if words & self.words]
@@ -102,7 +107,7 @@ def words_of(template: str) -> Reach:
             words.add(text)
             if (first, second) == ("=", "target") and third not in (".", "["):
                 aliases[text] = second
-            if first in (".", "["):
+            if first in (".", "[") and not _PLACE.fullmatch(" ".join(texts[index - 3 : index + 4])):
                 member = fourth if (second, third) == ("get", "(") else second
                 words.add(f"{aliases.get(text, text)}.{member.strip(chr(34) + chr(39))}")
             if text == "var" and first == "(":

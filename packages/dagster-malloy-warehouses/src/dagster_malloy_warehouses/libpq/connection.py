@@ -146,6 +146,11 @@ class LibpqConnection(Adapter):
         return "\n".join(n for n in lines if not (n.startswith("HINT:") and "CASCADE" in n))
 
     def describe_query(self, sql: str) -> tuple[Column, ...]:
+        if ";" in sql:  # After a stray `)`, the server would run each statement.
+            from malloy_core.project.sql_blocks import without_comments
+
+            if ";" in without_comments(sql, self.dialect)[:-1]:
+                raise DatabaseError("This SQL has several statements. Leave only one query.")
         with self.calling(sql):
             result = self.describe_result(sql)
         names = [(result.fname(index) or b"").decode() for index in range(result.nfields)]

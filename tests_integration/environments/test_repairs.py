@@ -374,3 +374,27 @@ def test_a_repair_looks_at_what_another_load_builds_upstream(shop):
     assert '"m/staged", which is upstream' in repair().error
     shop.build(only="staged")
     assert not repair().error
+
+
+@pytest.mark.databases("duckdb")
+def test_a_repair_is_refused_while_a_table_upstream_holds_rows_of_the_reverted_edit(shop):
+    history = """
+        #(dagster) materialize=snapshot merge_key=d
+        query: history is kept -> { select: * }
+    """
+    shop.write(KEPT + history, sources=SALES)
+    shop.build()
+    for day, edit in [(4, WRONG), (5, WRONG[::-1])]:
+        shop.edit(*edit)
+        shop.sell(day, "a")
+        shop.build()
+    spoiled, repair = shop.rows("history"), since("2024-01-04", "history")
+
+    error = shop.attempt(only="history", run=repair).error
+    assert re.search(r'from 2024-01-03 on.*`discard_history: \["\S*kept"\]`', error)
+    assert shop.rows("history") == spoiled
+    # Some of its rows may be past mending, so any repair of that table will do.
+    assert "removes" in shop.plan(run=repair)["history"]
+    shop.build(only="kept", run=since("2024-01-03", "kept"))
+    shop.build(only="history", run=repair)
+    assert amounts(shop, "history") == [1, 2, 3, 4, 5]

@@ -1,7 +1,7 @@
 """Refuses a repair that would read a table or view which other code built.
 
-After an edit is reverted, what is upstream still has the edit until it is built again. A repair
-that read it would write the wrong rows once more.
+After an edit is reverted, what is upstream still has the edit until it is built again or, if it
+keeps its rows, repaired. A repair that read it would write the wrong rows once more.
 """
 
 from functools import partial
@@ -10,6 +10,8 @@ from typing import NamedTuple
 from dagster_malloy.engine.context import Context
 from dagster_malloy.engine.models import Key, Model
 from dagster_malloy.engine.versions.recipes import code_of, compile_stored
+from dagster_malloy_warehouses.build.eras import reverted_from
+from dagster_malloy_warehouses.build.mark import Mark
 from malloy_core.errors import MalloyError, Remedy
 from malloy_core.project.graph import in_order
 
@@ -24,6 +26,8 @@ class _State(NamedTuple):
     inputs: list[_Table]
     outdated: str
     """Why it is, if it is."""
+    spoiled_from: str
+    """The first watermark that a reverted edit wrote, if those rows await a repair."""
 
 
 def require_current_upstream(context: Context, model: Model) -> None:
@@ -54,6 +58,16 @@ def require_current_upstream(context: Context, model: Model) -> None:
         )
         error.assets = list(to_build.values())
         raise error
+    for key in in_order([model.key], inputs):
+        if key != model.key and (start := states[key].spoiled_from):
+            label = tables[key].model.label
+            error = MalloyError(
+                f'"{model.label}" was not repaired, because "{label}", which is upstream, may '
+                f"still hold rows of a reverted edit from {start} on, and needs a repair first.",
+                remedy=Remedy.SINCE,
+            )
+            error.assets = [label]
+            raise error
 
 
 def _state(table: _Table) -> _State:
@@ -70,5 +84,13 @@ def _state(table: _Table) -> _State:
         elif all(map(runner.connections.is_reachable, builder.node.connections)):
             other = context.findings.once(load, partial(context.of_load, load))
             inputs.append(_Table(other, builder))
-    difference = code_of(resolver, model, query, runner.givens).difference(resolver.mark(model))
-    return _State(inputs, difference.reason if difference else "")
+    mark = resolver.mark(model)
+    difference = code_of(resolver, model, query, runner.givens).difference(mark)
+    return _State(inputs, difference.reason if difference else "", _spoiled_from(mark))
+
+
+def _spoiled_from(mark: Mark | None) -> str:
+    """If its last build was a repair, the rows which that left may be past mending."""
+    if not (mark and mark.mixed and (began := mark.began)):
+        return ""
+    return "" if any(each.began >= began for each in mark.repairs) else reverted_from(mark.eras)

@@ -36,11 +36,12 @@ from sqlglot import exp
 
 port_out, sys.stdout = sys.stdout, sys.stderr  # The emulator logs to stdout as it is imported.
 
+import bqemulator.server  # noqa: E402
+from bqemulator.api import create_app  # noqa: E402
 from bqemulator.api.routes import jobs, tables, upload  # noqa: E402
 from bqemulator.catalog import ddl_sync  # noqa: E402
 from bqemulator.config import Settings  # noqa: E402
 from bqemulator.domain.errors import DomainError, InvalidQueryError, NotFoundError  # noqa: E402
-from bqemulator.server import EmulatorServer  # noqa: E402
 from bqemulator.storage.engine import DuckDBEngine  # noqa: E402
 from bqemulator.storage.sql_identifiers import quoted_table_ref  # noqa: E402
 
@@ -55,7 +56,6 @@ PROPERTIES = (
     *("encryptionConfiguration", "resourceTags"),
 )
 emulated_job = jobs._handle_query_job
-one_job = asyncio.Lock()  # All jobs share one DuckDB connection, and so one transaction.
 # What the emulator does not store, by the table's project, dataset and name.
 properties, policy_tags, iam_policies = defaultdict(dict), defaultdict(dict), defaultdict(dict)
 refusals = []  # Of the statements that the emulator ran all the same.
@@ -115,13 +115,12 @@ async def query_job(project, job_id, config, *, ctx, **options):
             return await run(f"DROP TABLE IF EXISTS {SESSIONS}.s{ended[1]}")
         return await (define(sql, project, run, ctx) if re.match(DDL, sql) else run(sql))
 
-    async with one_job:
-        for part in split(checked.sql) if re.match(DDL, checked.sql) else [checked.sql]:
-            faults = checked.faults(part)
-            if failed(job := await perform(part)):
-                break
-            refusals.extend(faults)
-        return job
+    for part in split(checked.sql) if re.match(DDL, checked.sql) else [checked.sql]:
+        faults = checked.faults(part)
+        if failed(job := await perform(part)):
+            break
+        refusals.extend(faults)
+    return job
 
 
 async def write(sql, options, run, ctx):
@@ -211,10 +210,9 @@ async def load_job(project, job_id, config, ctx):
     assert load["destinationTable"]["datasetId"] == "_SESSION"
     table = quoted_table_ref(project, SESSIONS, f"s{load['connectionProperties'][0]['value']}")
     rows = pyarrow.parquet.read_table(load["sourceUris"][0].removeprefix("file://"))
-    async with one_job:
-        ctx.engine.connection.register("loaded", rows)
-        ctx.engine.execute(f"INSERT INTO {table} BY NAME FROM loaded")
-        job = await jobs.execute_query_job(project, job_id, "SELECT 1", None, ctx)
+    ctx.engine.connection.register("loaded", rows)
+    ctx.engine.execute(f"INSERT INTO {table} BY NAME FROM loaded")
+    job = await jobs.execute_query_job(project, job_id, "SELECT 1", None, ctx)
     return changed(job, job_type="LOAD", configuration=config)
 
 
@@ -235,41 +233,39 @@ def etag(table, ctx):
 
 async def patch_table(project_id, dataset_id, table_id, request, ctx):
     table, body = (project_id, dataset_id, table_id), await request.json()
-    async with one_job:
-        wanted = request.headers.get("If-Match")
-        if wanted and wanted != etag(table, ctx):
-            fault = {"code": 412, "message": "Precondition check failed."}
-            return JSONResponse({"error": fault}, status_code=412)
-        if clustering := body.get("clustering"):
-            names = {field.name for field in ctx.catalog.get_table(*table).schema_.fields}
-            if not names.issuperset(clustering["fields"]):
-                raise InvalidQueryError("The field specified for clustering cannot be found")
-        if view := body.get("view"):
-            kept = ctx.catalog.get_table(*table)
-            sql = f"CREATE OR REPLACE VIEW {sql_name(table)} AS {view['query']}"
-            await jobs.execute_query_job(project_id, uuid.uuid4().hex, sql, None, ctx)
-            body.setdefault("description", kept.description)
-        properties[table] |= {name: body.pop(name) for name in PROPERTIES if name in body}
-        for field in body.get("schema", {}).get("fields", ()):
-            policy_tags[table][field["name"]] = field.get("policyTags")
-        await tables.patch_table(*table, request, ctx)
+    wanted = request.headers.get("If-Match")
+    if wanted and wanted != etag(table, ctx):
+        fault = {"code": 412, "message": "Precondition check failed."}
+        return JSONResponse({"error": fault}, status_code=412)
+    if clustering := body.get("clustering"):
+        names = {field.name for field in ctx.catalog.get_table(*table).schema_.fields}
+        if not names.issuperset(clustering["fields"]):
+            raise InvalidQueryError("The field specified for clustering cannot be found")
+    if view := body.get("view"):
+        kept = ctx.catalog.get_table(*table)
+        sql = f"CREATE OR REPLACE VIEW {sql_name(table)} AS {view['query']}"
+        await jobs.execute_query_job(project_id, uuid.uuid4().hex, sql, None, ctx)
+        body.setdefault("description", kept.description)
+    properties[table] |= {name: body.pop(name) for name in PROPERTIES if name in body}
+    for field in body.get("schema", {}).get("fields", ()):
+        policy_tags[table][field["name"]] = field.get("policyTags")
+    await tables.patch_table(*table, request, ctx)
     return await get_table(*table, ctx)
 
 
 async def get_table(project_id, dataset_id, table_id, ctx):
-    async with one_job:
-        names = [table.table_id for table in ctx.catalog.list_tables(project_id, dataset_id)]
-        matching = fnmatch.filter(names, table_id) if table_id.endswith("*") else []
-        table = project_id, dataset_id, max(matching, default=table_id)
-        body = tables.get_table(*table, ctx) | {"etag": etag(table, ctx)}
-        if body["type"] == "TABLE":
-            try:
-                body["numRows"] = str(ddl_sync._introspect_num_rows(*table, ctx))
-            except duckdb.CatalogException as error:
-                # Its catalog can list a table that its DuckDB lacks. Clients retry a 500 for minutes.
-                raise NotFoundError(f"Not found: Table {'.'.join(table)}") from error
-        else:
-            body["view"] = {"query": ctx.catalog.get_table(*table).view_query}
+    names = [table.table_id for table in ctx.catalog.list_tables(project_id, dataset_id)]
+    matching = fnmatch.filter(names, table_id) if table_id.endswith("*") else []
+    table = project_id, dataset_id, max(matching, default=table_id)
+    body = tables.get_table(*table, ctx) | {"etag": etag(table, ctx)}
+    if body["type"] == "TABLE":
+        try:
+            body["numRows"] = str(ddl_sync._introspect_num_rows(*table, ctx))
+        except duckdb.CatalogException as error:
+            # Its catalog can list a table that its DuckDB lacks. Clients retry a 500 for minutes.
+            raise NotFoundError(f"Not found: Table {'.'.join(table)}") from error
+    else:
+        body["view"] = {"query": ctx.catalog.get_table(*table).view_query}
     for field in body.get("schema", {}).get("fields", ()):
         if tags := policy_tags[table].get(field["name"]):
             field["policyTags"] = tags
@@ -290,11 +286,23 @@ async def take_refusals():
     return taken
 
 
+def in_turn(context):
+    """Serve one request at a time. All share one DuckDB connection, and so one transaction."""
+    app, turn = create_app(context), asyncio.Lock()
+
+    async def serve(scope, receive, send):
+        async with turn:
+            await app(scope, receive, send)
+
+    return serve
+
+
 async def main():
     # No setting stops it from downloading DuckDB's spatial extension, which only GEOGRAPHY needs.
     offline = {"enable_external_access": False, "autoinstall_known_extensions": False}
     duckdb.connect = functools.partial(duckdb.connect, config=offline)
     DuckDBEngine._load_spatial = lambda self: None
+    bqemulator.server.create_app = in_turn
     jobs._handle_query_job = query_job
     upload.execute_load_job = load_job
     upload._is_permitted_media_type = bool  # The client sends */*.
@@ -304,7 +312,7 @@ async def main():
             route.endpoint = route.dependant.call = functools.wraps(route.endpoint)(endpoint)
     tables.router.post("/projects/{project}/datasets/{dataset}/tables/{table}:{method}")(iam)
     tables.router.post("/refusals")(take_refusals)
-    server = EmulatorServer(
+    server = bqemulator.server.EmulatorServer(
         Settings(rest_port=0, grpc_port=0, enable_format_extensions=False, log_level="error")
     )
     await server.start()

@@ -75,7 +75,10 @@ def record(shop, mark_format):
         shop.build(only=["doubled", "by_region"])
         shop.edit("kept.malloy", "is amount * 3", "is amount * 2")
     shop.build()
+    yield from statements_of(shop)
 
+
+def statements_of(shop):
     def literal(value):
         return "NULL" if value is None else "'" + str(value).replace("'", "''") + "'"
 

@@ -141,3 +141,9 @@ def test_a_new_check_is_recorded_in_an_old_mark(shop, capsys):
         assert main([*command, "--changed"]) == 0
         assert summary in capsys.readouterr().out
     assert shop.build()["named"]["malloy/reason"].startswith("merge")
+
+
+@later_formats
+def test_a_reader_carries_on_if_a_corrected_input_is_dropped_before_the_upgrade(shop):
+    shop.sql("DROP TABLE spring")
+    assert shop.build()["of_spring"]["malloy/reason"].startswith("merge")

@@ -17,6 +17,7 @@ class Code:
     fingerprint: str = ""
     revision: str = ""
     format_2: Format2Code = field(default_factory=Format2Code)
+    old_fingerprint: str | None = None
 
     def difference(self, mark: Mark | None) -> Difference | None:
         """Return why the table with this mark is outdated, or None if it is current."""
@@ -40,8 +41,14 @@ class Code:
 
         So a table's readers see no change when only the compiler or the mark's format has one.
         """
-        if mark is None or self.is_edit_of(mark):
+        if mark is None:
             return self
+        if mark.version == 1:
+            return replace(self, old_fingerprint="")
+        if self.is_edit_of(mark):
+            # Format 2's formula is blind to some edits, which its readers must see all the same.
+            is_blind = self.old_fingerprint == mark.old_code.rstrip("+")
+            return replace(self, old_fingerprint=None) if is_blind else self
         # Remember the inputs that only another run knew of, or an edit to them would be missed.
         before = mark.recipe.inputs if mark.recipe else ()
         unseen = (each for each in before if not self.recipe.version_of(each))
@@ -50,6 +57,7 @@ class Code:
             self,
             recipe=msgspec.structs.replace(self.recipe, inputs=inputs),
             fingerprint=mark.fingerprint,
+            old_fingerprint=mark.old_fingerprint,
             revision=self.revision if self.difference(mark) else mark.revision,
         )
 
@@ -60,6 +68,7 @@ class Code:
             version=VERSION,
             recipe=self.recipe,
             fingerprint=self.fingerprint,
+            old_fingerprint=self.old_fingerprint,
             revision=self.revision,
             format_2=None,
         )

@@ -135,6 +135,8 @@ class Mark(Struct, frozen=True, omit_defaults=True):
     """How many rows an incremental table's runs have left it, if all of them were counted."""
     rolled_up: RolledUp | None = None
     format_2: Format2 | None = None
+    old_fingerprint: str | None = None
+    """What a reader's mark of format 2 has for the same code, if that is not `fingerprint`."""
 
     @property
     def keeps_rows(self) -> bool:
@@ -146,6 +148,12 @@ class Mark(Struct, frozen=True, omit_defaults=True):
         """The fingerprint for its readers, which also changes when a mixed table is refreshed."""
         return self.fingerprint + "+" * self.mixed
 
+    @property
+    def old_code(self) -> str:
+        """`code`, for the readers whose marks are of format 2."""
+        old = self.old_fingerprint
+        return self.code if old is None else old + "+" * self.mixed
+
     def beside(self, stored: "Mark | None") -> "Mark":
         """Return the mark of these rows together with some that were stored before."""
         return replace(self, givens=tuple(sorted({*self.givens, *(stored or self).givens})))
@@ -153,7 +161,7 @@ class Mark(Struct, frozen=True, omit_defaults=True):
     def pending(self) -> "Mark":
         """Return the mark that is true before the new rows are stored as well as after."""
         unknown = replace(self, fingerprint="", recipe=None, format_2=None, rows=None)
-        unknown = replace(unknown, rolled_back="")
+        unknown = replace(unknown, rolled_back="", old_fingerprint=None)
         return replace(unknown, proof="", data_version="", writes=(), seen=(), rolled_up=None)
 
 

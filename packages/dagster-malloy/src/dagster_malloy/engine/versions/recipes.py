@@ -104,7 +104,8 @@ def _with_inputs(own: Recipe, inputs: list[MarkedInput], before: Format2Code) ->
     recipe = replace(own, inputs=bounded(each.version for each in inputs))
     fingerprint = digest(own.sql, [each.mark.code for each in inputs])[:16]
     revision = digest(own.sql, own.settings, [each.mark.revision for each in inputs])[:12]
-    return Code(recipe, fingerprint, revision, before)
+    old = next(before.fingerprints())
+    return Code(recipe, fingerprint, revision, before, None if old == fingerprint else old)
 
 
 class _Inputs:

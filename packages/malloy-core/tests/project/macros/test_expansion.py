@@ -72,6 +72,8 @@ def test_a_call_means_what_its_arguments_mean_to_the_caller(db, macros, sql, row
         ("m(x) AS (SELECT x FROM (SELECT '{}'::JSON AS j))", "m(j -> 'a')", "1"),
         ("m(x) AS [id + x FOR id IN [10]]", "m(id)", [12]),
         ("m(year) AS extract(year FROM DATE '2024-03-01') - year", "m(id)", 2022),
+        ("m(part) AS extract(part FROM DATE '2024-03-01')", "m(month)", 3),
+        ("m(isodow) AS extract(isodow FROM DATE '2024-03-01') - isodow", "m(id)", 3),
         ("m(w) AS sum(id) OVER w", "m(none)", None),
         ("m(x) AS (SELECT count(*) FROM main.users WHERE main.users.id = x)", "m(id)", 1),
         ("m(users) AS (SELECT name FROM main.users WHERE id = users)", "m(id)", "Bo"),

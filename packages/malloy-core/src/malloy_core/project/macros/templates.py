@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Literal
 
-from sqlglot import exp
+from sqlglot import Dialect, exp
 
 from malloy_core.project.macros.definitions import Macro
 from malloy_core.project.macros.scopes import only_name, tables_around
@@ -18,6 +18,21 @@ MAX_EXPANSION = 100_000
 Role = Literal["expression", "table", "column"]
 STAND_IN = re.compile(r"_parameter_(\d+)_")
 """What a body calls its parameters, so that they are told from the names in the macros it calls."""
+_UNITS = {unit.lower() for unit in Dialect.VALID_INTERVAL_UNITS} | {
+    *(
+        "date",
+        "time",
+        "datetime",
+        "timezone",
+        "era",
+        "julian",
+        "isodow",
+        "isoweek",
+        "isoyear",
+        "yearweek",
+    )
+}
+"""What EXTRACT takes. Any other parameter in that place stands for the unit."""
 
 
 @dataclass(frozen=True)
@@ -243,5 +258,5 @@ def _is_value(words: Sequence[Word], at: int) -> bool:
     before, after = words[at - 1].text, "".join(word.text for word in words[at + 1 : at + 2])
     is_type = before.casefold() in ("as", "::") or after.startswith("'")
     is_unit = before[0] in ")'0123456789" or words[at - 2].name == "interval"
-    is_unit |= (words[at - 2].name, before) == ("extract", "(")
+    is_unit |= (words[at - 2].name, before) == ("extract", "(") and words[at].name in _UNITS
     return not (is_type or is_unit or after in ("(", ":"))

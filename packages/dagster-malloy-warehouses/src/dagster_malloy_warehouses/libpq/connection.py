@@ -82,12 +82,13 @@ class LibpqConnection(Adapter):
         self.changed_rows = cursor.rowcount
         return cursor.fetchall() if cursor.description is not None else []
 
-    def _send(self, sql: str) -> psycopg.Cursor[Any]:
+    def _send(self, sql: str, alone: bool = False) -> psycopg.Cursor[Any]:
+        """With `alone`, the server refuses several statements, as it does for any binary result."""
         self._drop_if_dead()
         connection: psycopg.Connection[Any] = self.connection
         with self.stopping_on_error():
             # Without parameters, psycopg leaves each % alone.
-            cursor = connection.execute(sql)
+            cursor = connection.execute(sql, binary=alone)
         while cursor.nextset():  # Of several statements, the last gives the result.
             pass
         return cursor
@@ -146,11 +147,6 @@ class LibpqConnection(Adapter):
         return "\n".join(n for n in lines if not (n.startswith("HINT:") and "CASCADE" in n))
 
     def describe_query(self, sql: str) -> tuple[Column, ...]:
-        if ";" in sql:  # After a stray `)`, the server would run each statement.
-            from malloy_core.project.sql_blocks import without_comments
-
-            if ";" in without_comments(sql, self.dialect)[:-1]:
-                raise DatabaseError("This SQL has several statements. Leave only one query.")
         with self.calling(sql):
             result = self.describe_result(sql)
         names = [(result.fname(index) or b"").decode() for index in range(result.nfields)]
@@ -161,7 +157,8 @@ class LibpqConnection(Adapter):
 
     def describe_result(self, sql: str) -> psycopg.pq.abc.PGresult:
         """Return a result with a SELECT's columns and no rows. It runs within `calling`."""
-        result = self._send(self.labelled(f"{select_from(sql)} LIMIT 0")).pgresult
+        # After a stray `)`, a semicolon would begin another statement.
+        result = self._send(self.labelled(f"{select_from(sql)} LIMIT 0"), ";" in sql).pgresult
         assert result is not None
         return result
 

@@ -51,9 +51,10 @@ class PostgresConnection(PostgresSyntax, LibpqAdapter):
             **self.resource.connection_settings(),
         }
 
-    def _send(self, sql: str) -> psycopg.Cursor[Any]:
+    def _send(self, sql: str, alone: bool = False) -> psycopg.Cursor[Any]:
         # Compiling a union of a thousand partitions takes minutes, and cannot be cancelled.
-        return super()._send("SET LOCAL jit TO off; " * (len(sql) > HUGE_CHARACTERS) + sql)
+        is_huge = len(sql) > HUGE_CHARACTERS and not alone
+        return super()._send("SET LOCAL jit TO off; " * is_huge + sql, alone)
 
     def now(self) -> datetime:
         moment: datetime = self.execute("SELECT clock_timestamp()")[0][0]

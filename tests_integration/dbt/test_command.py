@@ -197,8 +197,13 @@ def test_a_frozen_value_needs_a_review_however_it_was_reached(project):
     project.add("model", "schema", "{% if target.schema == 'dev' %}limit 9{% endif %}", **fixed)
     project.add("model", "db", "{% set database = target['database'] %}{{ database }}", **fixed)
     project.add("model", "placed", "{{ config(a=1, target_schema=target.schema) }}", **fixed)
+    suffixed = "config(schema=var('s', target.dataset) ~ '_x', database=target['project'])"
+    project.add("model", "suffixed", f"{{{{ {suffixed} }}}}", **fixed)
+    project.add("model", "found", "{{ adapter.get_relation(target.database, 'a', 'b') }}", **fixed)
+    project.add("model", "passed", "{{ config(schema='a') }}{{ f(schema=target.schema) }}", **fixed)
+    project.add("model", "tagged", "{{ config(schema='a', enabled=target.schema) }}", **fixed)
     reviewed = {name[:-4] for name, text in project.files().items() if " review=" in text}
-    assert reviewed == {"dated", "clock", "by_get", "by_alias", "e", "inlined", "schema", "db"}
+    assert reviewed == {"dated", "clock", "by_get", "by_alias", "e", "inlined", "schema", "db", "passed", "tagged"}  # fmt: skip
 
 
 @pytest.mark.parametrize(

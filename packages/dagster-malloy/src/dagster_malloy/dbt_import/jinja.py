@@ -19,9 +19,10 @@ _LOOKUPS = {"get_relation", "load_relation", "load_cached_relation", "graph.node
 _COMMAND = {"flags.WHICH", "flags.FULL_REFRESH", "should_full_refresh", "invocation_args_dict"}
 _LOGIN = "user host account path keyfile settings config_options attach secrets plugins remote"
 _SECRETS = ("env_var", *(f"target.{setting}" for setting in _LOGIN.split()))
-_DATABASE = ("database", "dbname", "catalog", "project")
-_PLACE = re.compile(r"[(,] \w*(schema|database) = target \. (schema|database) [,)]")
-"""An argument such as a snapshot's `target_schema=target.schema` only says where a table is."""
+_SCHEMA = {"target.schema", "target.dataset"}
+_DATABASE = {"target.database", "target.dbname", "target.catalog", "target.project"}
+_PLACE = re.compile(r"config:\w*(schema|database)|get_relation:.*")
+"""The arguments that only say where a table is, such as a snapshot's `target_schema`."""
 _OPAQUE = {*_COLUMN_LISTS, *_LOOKUPS, "is_incremental"}
 """dbt's own macros whose queries read only the catalog."""
 _ANY_VARIABLE = "*"
@@ -51,8 +52,8 @@ class Reach:
             "run_query": _QUERIES,
             "the clock": _CLOCK,
             "target.name": {"target.name", "target.profile_name"},
-            "target.schema": {"target.schema", "target.dataset"},
-            "target.database": {f"target.{name}" for name in _DATABASE},
+            "target.schema": _SCHEMA,
+            "target.database": _DATABASE,
             "invocation_id": {"invocation_id"},
         }
         return [source for source, words in sources.items() if words & self.words]
@@ -99,6 +100,7 @@ def words_of(template: str) -> Reach:
     words, variables = set(), set()
     texts = [text for _, text in tokens] + [""] * 4
     aliases: dict[str, str] = {}
+    in_places = set(_in_places(texts))
     for index, (kind, text) in enumerate(tokens):
         first, second, third, fourth = texts[index + 1 : index + 5]
         if kind == "string" and re.search(r"env_var(\(|.$)", text):
@@ -107,15 +109,31 @@ def words_of(template: str) -> Reach:
             words.add(text)
             if (first, second) == ("=", "target") and third not in (".", "["):
                 aliases[text] = second
-            if first in (".", "[") and not _PLACE.fullmatch(" ".join(texts[index - 3 : index + 4])):
+            if first in (".", "["):
                 member = fourth if (second, third) == ("get", "(") else second
-                words.add(f"{aliases.get(text, text)}.{member.strip(chr(34) + chr(39))}")
+                pair = f"{aliases.get(text, text)}.{member.strip(chr(34) + chr(39))}"
+                if not (index in in_places and pair in _SCHEMA | _DATABASE):
+                    words.add(pair)
             if text == "var" and first == "(":
                 is_literal = second.startswith(("'", '"')) and third in ",)"
                 variables.add(second[1:-1] if is_literal else _ANY_VARIABLE)
     if "modules.datetime" in words and words & _NOW:  # It may be called under another name.
         words.add("datetime.now")
     return Reach(frozenset(words), frozenset(variables))
+
+
+def _in_places(texts: list[str]) -> Iterator[int]:
+    """Yield the index of each token that is within one of the arguments of `_PLACE`."""
+    calls: list[str] = []  # For each open parenthesis, `function:keyword`.
+    for index, text in enumerate(texts):
+        if text == "(":
+            calls.append(f"{texts[index - 1]}:")
+        elif calls and text == ")":
+            calls.pop()
+        elif calls and text == "=":
+            calls[-1] = f"{calls[-1].partition(':')[0]}:{texts[index - 1]}"
+        elif any(map(_PLACE.fullmatch, calls)):
+            yield index
 
 
 def texts_in(value: Any) -> Iterator[str]:

@@ -398,3 +398,26 @@ def test_a_repair_is_refused_while_a_table_upstream_holds_rows_of_the_reverted_e
     shop.build(only="kept", run=since("2024-01-03", "kept"))
     shop.build(only="history", run=repair)
     assert amounts(shop, "history") == [1, 2, 3, 4, 5]
+
+
+@local
+@pytest.mark.parametrize("first_left", [4, 5, 99])
+def test_rows_upstream_that_are_past_mending_hold_up_no_repair(shop, first_left):
+    history = """
+        #(dagster) materialize=snapshot merge_key=d
+        query: history is kept -> { select: * }
+    """
+    shop.write(KEPT + history, sources=SALES)
+    shop.build()
+    for day, edit in [(4, WRONG), (5, WRONG[::-1])]:
+        shop.edit(*edit)
+        shop.sell(day, "a")
+        shop.build()
+    shop.change(f"DELETE FROM {{raw}} WHERE {{id}} < {first_left}")
+    repair = since("2024-01-04", "history")
+    if first_left == 4:  # The source still reaches back to the days of the edit.
+        assert "needs a repair first" in shop.attempt(only="history", run=repair).error
+        shop.build(only="kept", run=since("2024-01-04", "kept"))
+    assert "removes" in shop.plan(only="history", run=repair)["history"]
+    assert "does not reach back" in shop.build(only="history", run=repair).log
+    assert amounts(shop, "history") == amounts(shop, "kept") == [1, 2, 300, 4, 5]

@@ -1,7 +1,8 @@
 """Refuses a repair that would read a table or view which other code built.
 
 After an edit is reverted, what is upstream still has the edit until it is built again or, if it
-keeps its rows, repaired. A repair that read it would write the wrong rows once more.
+keeps its rows, repaired. A repair that read it would write the wrong rows once more. Rows that no
+repair can mend any more hold nothing up.
 """
 
 from functools import partial
@@ -11,7 +12,10 @@ from dagster_malloy.engine.context import Context
 from dagster_malloy.engine.models import Key, Model
 from dagster_malloy.engine.versions.recipes import code_of, compile_stored
 from dagster_malloy_warehouses.build.eras import reverted_from
-from dagster_malloy_warehouses.build.mark import Mark
+from dagster_malloy_warehouses.build.repairs import as_point
+from dagster_malloy_warehouses.build.strategies.columns import tagged
+from dagster_malloy_warehouses.build.strategies.watermark import literal
+from dagster_malloy_warehouses.syntax import select_from
 from malloy_core.errors import MalloyError, Remedy
 from malloy_core.project.graph import in_order
 
@@ -26,14 +30,15 @@ class _State(NamedTuple):
     inputs: list[_Table]
     outdated: str
     """Why it is, if it is."""
-    spoiled_from: str
-    """The first watermark that a reverted edit wrote, if those rows await a repair."""
 
 
-def require_current_upstream(context: Context, model: Model) -> None:
-    """Raise unless all that is stored upstream, as the run has left it, is of the current code."""
+def require_current_upstream(context: Context, model: Model) -> list[str]:
+    """Raise unless all that is stored upstream, as the run has left it, is of the current code.
+
+    Returns a line for the log about each table whose wrong rows have to stay.
+    """
     if context.resolver.environment:  # There every read is held to this.
-        return
+        return []
     tables = {model.key: _Table(context, model)}
     states = {}
 
@@ -58,16 +63,23 @@ def require_current_upstream(context: Context, model: Model) -> None:
         )
         error.assets = list(to_build.values())
         raise error
+    notes = []
     for key in in_order([model.key], inputs):
-        if key != model.key and (start := states[key].spoiled_from):
-            label = tables[key].model.label
+        if key == model.key or not (start := _spoiled_from(*tables[key])):
+            continue
+        label = tables[key].model.label
+        fault = (
+            f'"{label}", which is upstream, may still hold rows of a reverted edit from {start} on'
+        )
+        if context.findings.once((_awaits_repair, key), partial(_awaits_repair, *tables[key])):
             error = MalloyError(
-                f'"{model.label}" was not repaired, because "{label}", which is upstream, may '
-                f"still hold rows of a reverted edit from {start} on, and needs a repair first.",
+                f'"{model.label}" was not repaired, because {fault}, and needs a repair first.',
                 remedy=Remedy.SINCE,
             )
             error.assets = [label]
             raise error
+        notes.append(f"{fault}. Its source or its last repair does not reach back to them all.")
+    return notes
 
 
 def _state(table: _Table) -> _State:
@@ -84,13 +96,30 @@ def _state(table: _Table) -> _State:
         elif all(map(runner.connections.is_reachable, builder.node.connections)):
             other = context.findings.once(load, partial(context.of_load, load))
             inputs.append(_Table(other, builder))
-    mark = resolver.mark(model)
-    difference = code_of(resolver, model, query, runner.givens).difference(mark)
-    return _State(inputs, difference.reason if difference else "", _spoiled_from(mark))
+    difference = code_of(resolver, model, query, runner.givens).difference(resolver.mark(model))
+    return _State(inputs, difference.reason if difference else "")
 
 
-def _spoiled_from(mark: Mark | None) -> str:
-    """If its last build was a repair, the rows which that left may be past mending."""
-    if not (mark and mark.mixed and (began := mark.began)):
-        return ""
-    return "" if any(each.began >= began for each in mark.repairs) else reverted_from(mark.eras)
+def _spoiled_from(context: Context, model: Model) -> str:
+    """Return the first watermark that a reverted edit wrote, if the table still has such rows."""
+    mark = context.resolver.mark(model)
+    return reverted_from(mark.eras) if mark and mark.mixed else ""
+
+
+def _awaits_repair(context: Context, model: Model) -> bool:
+    """Tell whether its query still reaches back to those rows, and its last build was no repair."""
+    resolver, mark = context.resolver, context.resolver.mark(model)
+    assert mark is not None
+    if any(mark.began and each.began >= mark.began for each in mark.repairs):
+        return False
+    query = context.query(model.node).typed()
+    reads = resolver.inputs.through_views(resolver.inputs.of(model.node, query.query))
+    foreseen = (resolver.foreseen.get(read.builder.key) for read in reads)
+    if any(each and not each.has_its_rows for each in foreseen):  # `plan` has no rows to look at.
+        return True
+    adapter, probe = query.adapter, select_from(query.query.sql, "1")
+    if reverted_at := mark.eras[-1].start:
+        column = tagged(adapter, adapter.result_columns(query.query.sql), "watermark", mark.keys[0])
+        last = literal(adapter, column, as_point(reverted_at))
+        probe += f"\nWHERE {adapter.quote(column.name)} <= {last}"
+    return bool(adapter.execute(f"{probe} LIMIT 1"))

@@ -93,7 +93,7 @@ def resolve(context: Context, model: Model, request: Request) -> Wanted:
         givens=run_givens(context, model, inputs),
     )
     if build.since:
-        require_current_upstream(context, model)
+        notes += require_current_upstream(context, model)
     build = replace(
         incremental.with_lags(context, build), proof=skipping.proof(context, model, build)
     )

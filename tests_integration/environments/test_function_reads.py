@@ -216,3 +216,32 @@ def test_a_function_named_like_one_of_another_database_is_never_skipped(project,
         assert project.rows("q") == [(1 + extra,)]
     project.database.sql("DROP FUNCTION safe_divide")
     assert "Skipped m/built_in" in log
+
+
+@pytest.mark.databases("duckdb", "postgres")
+def test_plan_refuses_a_new_column_only_where_a_users_view_cannot_gain_it(project):
+    project.write("query: made is orders -> { select: id }")
+    project.build()
+    schema = project.schema
+    project.database.sql(f"CREATE VIEW {schema}.mine AS SELECT * FROM {schema}.made")
+    project.write("""
+        query: made is orders -> { select: id, amount }
+        query: reader is db.table('SCHEMA.mine') -> { select: amount }
+    """)
+    reason = project.plan()["reader"]
+    assert reason.startswith("refuse" if project.attempt().error else "unknown")
+
+
+@pytest.mark.databases("duckdb")
+def test_plan_does_not_know_the_new_columns_of_a_function(project):
+    project.write("query: made is orders -> { select: id }")
+    project.build()
+    project.database.sql(f"CREATE MACRO m() AS TABLE FROM {project.schema}.made")
+    project.write("""
+        query: made is orders -> { select: id, amount }
+        #(dagster) deps=["m/made"]
+        query: reader is db.sql("SELECT * FROM m()") -> { select: amount }
+    """)
+    assert project.plan()["reader"].startswith("unknown")
+    project.build()
+    assert project.rows("reader") == [(5,), (10,), (20,)]

@@ -186,3 +186,46 @@ def test_it_foresees_a_new_type_that_comes_through_an_unedited_table(shop, on_sh
     shop.sql("ALTER TABLE orders ALTER user_id TYPE varchar")
     assert "does not fit its query" in plan()["b"]
     assert on_shop("build")[0] == 1
+
+
+THROUGH_A_VIEW = """
+query: a is duckdb.table('orders') -> { select: id }
+source: theirs is duckdb.table('their_view')
+query: b is theirs -> { select: id }
+query: c is b -> { select: * }
+"""
+
+
+@pytest.fixture
+def their_view(shop, on_shop):
+    shop.write(THROUGH_A_VIEW)
+    assert on_shop("build", "--assets", "a")[0] == 0
+    shop.sql("CREATE VIEW their_view AS SELECT * FROM a")
+    assert on_shop("build")[0] == 0
+
+
+@pytest.mark.usefixtures("their_view")
+@pytest.mark.parametrize("flags", [[], ["--changed"]])
+def test_it_does_not_know_the_new_columns_of_a_users_view(shop, on_shop, plan, flags):
+    shop.write(THROUGH_A_VIEW.replace("select: id", "select: id, amount"))
+    found = plan(*flags)
+    assert found["a"].startswith("rebuild")
+    assert re.match(r"unknown: .*columns of `a`.*amount", found["b"], re.DOTALL)
+    assert found["c"] == "unknown: it depends on something upstream that is unknown"
+    assert plan("--assets", "b")["b"].startswith("refuse")
+    assert on_shop("build", *flags)[0] == 0
+    rows = "SELECT id, amount FROM {} ORDER BY id".format
+    assert shop.sql(rows("c")) == shop.sql(rows("orders"))
+
+
+@pytest.mark.usefixtures("their_view")
+def test_behind_a_users_view_only_other_columns_leave_a_doubt(shop, on_shop, plan):
+    shop.write(THROUGH_A_VIEW.replace("theirs -> { select: id", "theirs -> { select: nope"))
+    assert plan()["b"].startswith("refuse")
+    assert plan()["c"] == "skip: something upstream is refused"
+    shop.write(THROUGH_A_VIEW.replace("select: id", "select: amount", 1))
+    assert "it may fail, which depends on the new columns of `a`" in plan()["b"]
+    shop.write(THROUGH_A_VIEW)
+    shop.sql("DROP TABLE a")
+    assert plan()["b"].startswith("unknown")
+    assert on_shop("build")[0] == 0

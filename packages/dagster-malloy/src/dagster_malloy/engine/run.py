@@ -128,7 +128,7 @@ class Run:
         def work(task: Task) -> Outcome:
             model, request = task.model, self._request(task)
             decision = forecast(self.context, model, request, self._foreseen) if model else None
-            stops = bool(decision and decision.error)
+            stops = bool(decision and decision.action in ("refuse", "unknown"))
             return Outcome(decision=decision, stops_downstream=stops)
 
         return self.scheduler.schedule(tasks, work)

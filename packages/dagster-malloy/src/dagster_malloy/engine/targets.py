@@ -74,6 +74,8 @@ class Foreseen(NamedTuple):
     mark: Mark | None = None
     has_its_rows: bool = False
     """The run would leave the stored rows as they are, and `rows` has them."""
+    has_new_columns: bool = False
+    """Its columns would differ from the stored ones, which a user's view of it still shows."""
 
 
 class Resolver:

@@ -94,7 +94,8 @@ class Basis:
 class Decision:
     """What a build does to its table."""
 
-    action: Literal["create", "rebuild", "merge", "skip", "refuse"]
+    action: Literal["create", "rebuild", "merge", "skip", "refuse", "unknown"]
+    """Only `plan` says `unknown`."""
     reason: str
     """The action and its cause, in the user's words."""
     error: MalloyError | None = None

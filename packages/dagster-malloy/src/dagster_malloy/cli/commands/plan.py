@@ -19,6 +19,8 @@ from dagster_malloy.cli.output import terminal
 from dagster_malloy.cli.output.report import follow_tasks
 from dagster_malloy.cli.projects.loads import OpenProject
 from dagster_malloy.cli.projects.opening import open_project
+from dagster_malloy.engine.asset_graph import downstream
+from dagster_malloy.engine.models import key_text
 from dagster_malloy.engine.plan import Task
 from dagster_malloy.engine.progress import Event, Finished
 from dagster_malloy.engine.run import Run
@@ -57,12 +59,24 @@ class _Plan(ProjectBuild):
 
         follow_tasks(tasks, run.forecast(tasks), self._steps.note, record)
 
+    def _explain_not_run(self) -> None:
+        models, names = self._assets.models, self._steps.not_run
+        actions = {key: self._decided.get(model.label, ("",))[0] for key, model in models.items()}
+        if "unknown" in actions.values():
+            unknown = "unknown", "unknown: it depends on something upstream that is unknown"
+            tables = {model.label for model in models.values() if model.target}
+            self._decided |= dict.fromkeys(tables.intersection(names), unknown)
+            refused = [key for key, action in actions.items() if action == "refuse"]
+            held = {key_text(key) for key in downstream(refused, models, self._assets.parents)}
+            names = [name for name in names if name in held]
+        self._skip(names, "something upstream is refused")
+
     def _finish(self) -> int:
-        self._skip(self._steps.not_run, "something upstream is refused")
+        self._explain_not_run()
         rows = []
         for key, model in self._assets.models.items():
             action, reason = self._decided.get(model.label, ("skip", "skip: it has not changed"))
-            if action == "refuse" or (model.target and key in self._selected):
+            if action in ("refuse", "unknown") or (model.target and key in self._selected):
                 rows.append({"asset": model.label, "action": action, "reason": reason})
                 if rollup := self._rollups.get(model.label):
                     rows[-1]["rollup"] = rollup

@@ -29,21 +29,49 @@ def forecast(
 
     A model with no table gets a decision only if it would fail, and so hold up its readers.
     """
+    doubt = ""
     try:
+        doubt = _new_columns_out_of_sight(context, model)
         if model.target:
-            return _table(context, resolve(context, model, request), foreseen)
+            return _table(context, resolve(context, model, request), foreseen, doubt)
         if model.role == "source":
             source_result(context, model)
     except MalloyError as error:
         error.assets = error.assets or [model.label]
+        if doubt and not error.remedy:
+            return Decision("unknown", f"unknown: it depends on {doubt}. Without them: {error}")
         return Decision.refuse(error)
     return None
 
 
-def _table(context: Context, wanted: Wanted, foreseen: dict[Key, Foreseen]) -> Decision:
+def _new_columns_out_of_sight(context: Context, model: Model) -> str:
+    """Name the tables that would get other columns, and that no stand-in can replace for a model.
+
+    A user's view or function goes on showing the stored columns until the build has run.
+    """
+    resolver, graph = context.resolver, context.graph
+    if resolver.environment:  # It changes nothing that those read.
+        return ""
+    reads = resolver.inputs.through_views(resolver.inputs.possible(model))
+    hidden = [
+        read.builder
+        for read in reads
+        if not read.is_direct
+        and not (read.route == "view" and resolver.connections.adapter(read.connection).binds_views)
+    ]
+    # What reads a table through a function must name it in its `deps=`.
+    deps = (dep for each in graph.computed_from([model.key]) for dep in each.tags.deps)
+    hidden += filter(None, (graph.models.get(tuple(dep.split("/"))) for dep in deps))
+    tables = ((each, resolver.foreseen.get(each.key)) for each in dict.fromkeys(hidden))
+    names = [f"`{each.node.title}`" for each, table in tables if table and table.has_new_columns]
+    return f"the new columns of {', '.join(names)}, which it reads indirectly" if names else ""
+
+
+def _table(context: Context, wanted: Wanted, foreseen: dict[Key, Foreseen], doubt: str) -> Decision:
     build, adapter = read_stored(context, wanted), wanted.query.adapter
     if (decision := decide(build)).error:
-        raise decision.error
+        decision.error.assets = decision.error.assets or [wanted.model.label]
+        return decision
     reads = context.resolver.inputs.through_views(wanted.inputs)
     tables = ((read.builder, foreseen.get(read.builder.key)) for read in reads)
     earlier = [f"`{each.node.title}`" for each, table in tables if table and not table.has_its_rows]
@@ -66,7 +94,7 @@ def _table(context: Context, wanted: Wanted, foreseen: dict[Key, Foreseen]) -> D
     # A partitioned table records no eras.
     if after.mark and (has_other_code(after.mark.eras) or not after.mark.eras):
         mixing = build.strategy.mixing(adapter, build.basis, after.mark)
-    remarks = [decision.reason, unless, mixing]
+    remarks = [decision.reason, unless, doubt and f"it may fail, which depends on {doubt}", mixing]
     rollup = "" if decision.action == "skip" else str(build.query.routing)
     return replace(decision, reason="; ".join(filter(None, remarks)), rollup=rollup)
 
@@ -80,5 +108,15 @@ def _after(wanted: Wanted, build: Build, decision: Decision, rehearsal: Rehearsa
     is_edit = not stored or build.code.is_edit_of(stored) or stored.strategy != mark.strategy
     is_same = decision.action == "skip" or (build.strategy.kind == "view" and not is_edit)
     is_stored = is_same or (decision.action == "merge" and not is_edit)
-    rows = wanted.query.adapter.relation(basis.target) if is_stored else rehearsal.table
-    return Foreseen(rows, mark, has_its_rows=is_same)
+    adapter = wanted.query.adapter
+    if is_stored:
+        return Foreseen(adapter.relation(basis.target), mark, has_its_rows=is_same)
+    old = basis.columns
+    if basis.is_table and not old:
+        old = adapter.stored_columns(adapter.relation(basis.target))
+    added = set(map(adapter.column_key, build.strategy.added_columns))
+    before, after = (
+        {key: adapter.family(c) for c in each if (key := adapter.column_key(c.name)) not in added}
+        for each in (old, rehearsal.columns)
+    )
+    return Foreseen(rehearsal.table, mark, has_new_columns=before != after)

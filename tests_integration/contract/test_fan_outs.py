@@ -16,7 +16,7 @@ def test_a_filter_may_pass_only_some_repeats_of_a_row(warehouse, key):
         ("total", "credit.sum()"),
         ("mean", "credit.avg()"),
         ("half", "source.sum(credit * 5e-1)"),
-        ("unknown", "source.sum(abs!(credit))"),
+        ("unknown", "source.sum(power!(credit, 1))"),
     )
     listed = ", ".join(f"{name} is {e} {{ where: orders.amount < 15 }}" for name, e in measures)
     frame = warehouse.fetch(f"query: q is {SHOPPERS % key} -> {{ aggregate: {listed} }}")

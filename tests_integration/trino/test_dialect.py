@@ -96,11 +96,13 @@ def test_a_query_gives_the_right_values(fetch, case):
 
 
 def test_a_nest_never_rounds_what_malloy_takes_for_an_integer(fetch):
-    query = "rows -> { nest: n is { where: id = 1; group_by: most is greatest!(id, 1.5) %s } }"
+    query = "rows -> { nest: n is { where: id = 1; group_by: most is power!(id + 1, -1) %s } }"
     with pytest.raises(MalloyError, match=r"takes most for an integer.*Multiply it by 1.0"):
         fetch(query % "")
-    assert fetch(query % "* 1.0") == [([{"most": 1.5}],)]
-    assert fetch(query.replace("!", "") % "") == [([{"most": 1.5}],)]
+    assert fetch(query % "* 1.0") == [([{"most": 0.5}],)]
+    for call in "greatest", "greatest!":
+        known = query.replace("power!(id + 1, -1)", f"{call}(id, 1.5)")
+        assert fetch(known % "") == [([{"most": 1.5}],)]
 
 
 def test_a_stored_query_keeps_the_case_of_its_names(warehouse):

@@ -30,6 +30,7 @@ import "./levels/group-sets.ts";
 import "./levels/having.ts";
 import "./levels/nest-rows.ts";
 import "./levels/result-fields.ts";
+import "./numbers/parameters.ts";
 import "./numbers/stages.ts";
 import type { Column } from "./columns.ts";
 import { macroSites } from "./macros.ts";

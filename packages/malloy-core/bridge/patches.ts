@@ -23,6 +23,7 @@ const STACKS: Record<string, string[] | undefined> = {
   ],
   getResultStructDef: ["exact-nests", "nest-rows"],
   refineFrom: ["refined-order", "number-types"],
+  withParameters: ["bound-arguments", "number-types"],
 };
 
 // deno-lint-ignore no-explicit-any -- Malloy's declarations give a private method no type.

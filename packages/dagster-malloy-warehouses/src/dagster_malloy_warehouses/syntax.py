@@ -186,6 +186,10 @@ class Syntax:
             return True
         return self.holds(wide, narrow) or is_wider(wide.type, narrow.type)
 
+    def unchanged_as_floats(self, value: str, stored: Column, new: Column) -> str | None:
+        """Return an exact test that stored floats keep a value's digits, if there is one."""
+        return None
+
     def members(self, column: Column) -> dict[str, Column]:
         """Return the single values in a column, by paths such as `items[].price`."""
         path = column.name + "[]" * column.dimensions

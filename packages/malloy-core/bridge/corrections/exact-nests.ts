@@ -8,17 +8,17 @@ import {
   type QueryStruct,
   references,
 } from "../internals.ts";
-import { isFloat, type NumberType, numberTypeOf, setNumberType } from "../numbers/types.ts";
+import { isFloat, notedTypeOf, type NumberType, setNumberType } from "../numbers/types.ts";
 import { correction } from "../patches.ts";
 
 const { isActive, patch } = correction("exact-nests");
 
 /** The database's type for a number in a nest, where it is known. */
-export const nestedType = (field?: object) => isActive() ? numberTypeOf(field) : undefined;
+export const nestedType = (field?: object) => isActive() ? notedTypeOf(field) : undefined;
 
 /** The types of a stage's result, by name. */
 function typesOf(stage: ir.PipeSegment) {
-  return new Map(stage.outputStruct.fields.map((field) => [nameOf(field), numberTypeOf(field)]));
+  return new Map(stage.outputStruct.fields.map((field) => [nameOf(field), notedTypeOf(field)]));
 }
 
 // As it writes SQL, Malloy describes each result anew, without the types that we noted.

@@ -42,13 +42,33 @@ function useUtc(expr: Arguments<"exprToSQL">[1]) {
   if (time?.typeDef?.type === "timestamptz") time.sql = `at_timezone(${time.sql}, 'UTC')`;
 }
 
-/** Malloy takes `pow!(id, -1)` for an integer, and its cast in a nest would round the value. */
+/** A number's digits, without its sign, point and exponent, or the zeros at either end. */
+const digitsOf = (value: string) =>
+  String.raw`REGEXP_REPLACE(CAST(${value} AS VARCHAR), '^[-0.]+|[0.]*(E.*)?$|\.')`;
+
+/** The value, unless a float would have other digits. A float holds any 15. */
+function withinFloat(name: string, value: string) {
+  const [type, digits] = [`TYPEOF(${value})`, digitsOf(value)];
+  const changes = `${type} NOT IN ('double', 'real') AND LENGTH(${digits}) > 15 AND ` +
+    `${digits} <> ${digitsOf(`CAST(${value} AS DOUBLE)`)}`;
+  const fault = `'${name} is ' || CAST(${value} AS VARCHAR) || ', which a nest would round to a ` +
+    `float, since Malloy cannot tell its type. Cast it with ::"' || ${type} || '".'`;
+  return `IF(${changes}, fail(${fault}), ${value})`;
+}
+
+/**
+ * A nest casts a number of unknown type to the type that Malloy takes it for, which may round it.
+ * That is a float, or for the likes of `pow!(id, -1)` an integer.
+ */
 function refuseRounding(fields: Arguments<"buildTypeExpression">[0]) {
   return fields.map((field) => {
     const { typeDef, sqlExpression: value } = field;
-    if (typeDef.type !== "number" || (typeDef.numberType ?? "float") === "float") return field;
-    if (nestedType(typeDef)) return field;
+    if (typeDef.type !== "number" || nestedType(typeDef)) return field;
     const name = field.rawName.replaceAll("'", "''");
+    if ((typeDef.numberType ?? "float") === "float") {
+      const amends = correction("exact-nests").amends();
+      return amends ? { ...field, sqlExpression: withinFloat(name, value) } : field;
+    }
     const fault =
       `'Malloy takes ${name} for an integer, and it has a fraction. Multiply it by 1.0.'`;
     return { ...field, sqlExpression: `IF((${value}) % 1 <> 0, fail(${fault}), ${value})` };

@@ -1,19 +1,24 @@
 // Works out the database's type of an expression. In doubt, there is none.
 import { childrenOf, nameOf } from "../expressions.ts";
 import type { ir } from "../internals.ts";
+import { correction } from "../patches.ts";
 import {
   BIGINT,
   decimal,
   DOUBLE,
+  GUESS,
   INTEGER,
   isFloat,
   isWhole,
+  notedTypeOf,
   type NumberType,
-  numberTypeOf,
   operandOf,
   parseNumberType,
   setNumberType,
+  unlessGuess,
 } from "./types.ts";
+
+const { amends } = correction("number-types");
 
 type Found = NumberType | undefined;
 /** The fields that an expression can name. A composite source has them in its `sources`. */
@@ -22,11 +27,14 @@ type Fields = { fields: ir.FieldDef[]; sources?: ir.SourceDef[] };
 const KINDS = ["integer", "bigint", "decimal", "real", "double"] as const;
 const MAX_SCALE = 37;
 /** The functions whose result is one of their arguments, and those that keep their first's type. */
-const CHOOSERS = /^(coalesce|ifnull|greatest|least)$/;
-const KEEPERS = /^(abs|nullif|(first|last)_value|m(in|ax)_(cumulative|window))$/;
+const CHOOSERS = /^(coalesce|ifnull|nvl|greatest|least)$/;
+const KEEPERS = /^(abs|nullif(zero)?|zeroifnull|(first|last)_value|m(in|ax)_(cumulative|window))$/;
 const COUNTERS = /^(length|byte_length|strpos|rank|dense_rank|row_number)$/;
 /** These give a float, except that Postgres has them for decimals too. */
-const APPROXIMATE = /^(a?(sin|cos|tan)|atan2|exp|ln|log|pow|sqrt|pi|rand|stddev|avg_moving)$/;
+const APPROXIMATE =
+  /^(a?(sin|cos|tan)h?|atan2|exp|ln|log\d*|pow(er)?|(sq|cb)rt|degrees|radians|pi|rand|stddev|avg_moving)$/;
+const ROUNDERS = /^(round|trunc(ate)?)$/;
+const WHOLE = /^(floor|ceil(ing)?|sign)$/;
 export const WINDOW_SUMS = /^sum_(cumulative|moving|window)$/;
 
 /** The type that holds all of these. Beside a float, even an unknown type makes a float. */
@@ -36,6 +44,24 @@ function widest(types: Found[], scaleOf = Math.max): Found {
   if (!kind || types.includes(undefined)) return undefined;
   const scale = scaleOf(...types.map((type) => type!.scale ?? NaN));
   return { kind, scale: Number.isNaN(scale) ? undefined : scale };
+}
+
+/** The name of the function, if the node is a call. That of `name!(…)` is only in its SQL. */
+function calledIn(node: ir.Expr) {
+  if (node.node === "function_call") return node.name.toLowerCase();
+  if (node.node !== "genericSQLExpr") return "";
+  return node.src.join("").match(/^(\w+)\(,*\)$/)?.[1].toLowerCase() ?? "";
+}
+
+/** Whether a number of unknown type comes of exact ones, by steps that may keep it exact. */
+function mayBeExact(node: ir.Expr, parts: Found[]) {
+  const divides = node.node === "/" || (node.node === "aggregate" && node.function === "avg");
+  if (divides || APPROXIMATE.test(calledIn(node)) || parts.some(isFloat)) return false;
+  if (node.node !== "genericSQLExpr") return parts.some((type) => type?.isGuess);
+  return node.kids.args.some((each, index) =>
+    each.node === "source-reference" || // `${TABLE}.price`
+    (each.node !== "numberLiteral" && /decimal|bigint/.test(parts[index]?.kind ?? ""))
+  );
 }
 
 /** It also notes the type of what each aggregate takes, and of each record's members. */
@@ -49,14 +75,14 @@ export class Inference {
     if (!field) return undefined;
     if ("e" in field && field.e?.node === "compositeField") {
       const parts = scope.sources?.filter((part) => part.fields.some((f) => nameOf(f) === name));
-      return widest(parts?.map((part) => this.path([name, ...rest], part)) ?? []);
+      return widest(parts?.map((part) => unlessGuess(this.path([name, ...rest], part))) ?? []);
     }
     const own = this.field(field, scope);
     return rest.length === 0 ? own : "fields" in field ? this.path(rest, field) : undefined;
   }
 
   field(field: ir.FieldDef, scope: Fields): Found {
-    const noted = numberTypeOf(field);
+    const noted = notedTypeOf(field);
     if (noted || !("e" in field && field.e)) return noted;
     if (!this.known.has(field)) {
       this.known.set(field, undefined);
@@ -67,8 +93,17 @@ export class Inference {
   }
 
   expression(node: ir.Expr, scope: Fields): Found {
+    const parts = childrenOf(node).map((each) => this.expression(each, scope));
+    const type = this.combined(node, scope, parts.map(unlessGuess));
+    // A nest on Postgres is JSON, and a NUMERIC can be read from it whatever was written.
+    const guesses = !type && this.dialect === "postgres" && mayBeExact(node, parts) && amends();
+    return guesses ? GUESS : type;
+  }
+
+  /** The type of an expression, from those of its children. */
+  private combined(node: ir.Expr, scope: Fields, parts: Found[]): Found {
     const children = childrenOf(node);
-    const types = new Map(children.map((each) => [each, this.expression(each, scope)]));
+    const types = new Map(children.map((each, index) => [each, parts[index]]));
     const typesOf = (nodes: ir.Expr[]) =>
       nodes.filter((each) => each.node !== "null").map((each) => types.get(each));
     const all = typesOf(children);
@@ -80,7 +115,10 @@ export class Inference {
       case "numberLiteral":
         return this.literal(node.literal);
       case "given":
-        return "bound" in node ? this.expression(node.bound as ir.Expr, scope) : undefined;
+      case "parameter": {
+        const { bound } = node as { bound?: ir.Expr };
+        return bound ? this.expression(bound, scope) : undefined;
+      }
       case "cast":
         if ("dstSQLType" in node) return parseNumberType(this.dialect, node.dstSQLType);
         if (node.dstType.type !== "number") return undefined;
@@ -118,13 +156,21 @@ export class Inference {
         return node.function === "sum" ? this.sum(all[0]) : all[0];
       case "function_call":
         return this.call(node, types.get(node.kids.args[0]), typesOf);
-      case "genericSQLExpr": // Malloy too gives `name!(x)` the type of `x`.
-        return isFloat(all[0]) ? all[0] : undefined;
+      case "genericSQLExpr": {
+        if (isFloat(all[0])) return all[0]; // Malloy too gives `name!(x)` the type of `x`.
+        const isKnown = [CHOOSERS, KEEPERS, ROUNDERS, WHOLE].some((f) => f.test(calledIn(node)));
+        const type = isKnown ? this.call(node, parts[0], typesOf) : undefined;
+        return type && amends() ? type : undefined;
+      }
     }
   }
 
-  private call(node: ir.FunctionCallNode, first: Found, typesOf: (all: ir.Expr[]) => Found[]) {
-    const [name, { args }] = [node.name.toLowerCase(), node.kids];
+  private call(
+    node: ir.FunctionCallNode | ir.GenericSQLExpr,
+    first: Found,
+    typesOf: (all: ir.Expr[]) => Found[],
+  ) {
+    const [name, { args }] = [calledIn(node), node.kids];
     if (CHOOSERS.test(name)) return widest(typesOf(args));
     if (KEEPERS.test(name)) return first;
     if (COUNTERS.test(name)) return BIGINT;
@@ -143,12 +189,12 @@ export class Inference {
     if (name === "trunc") setNumberType(operandOf(node) ?? {}, first);
     if (APPROXIMATE.test(name) && this.dialect !== "postgres") return DOUBLE;
     if (!first || isFloat(first)) return first;
-    if (name === "round" || name === "trunc") {
+    if (ROUNDERS.test(name)) {
       const places = args[1]?.node === "numberLiteral" ? Number(args[1].literal) : undefined;
       if (isWhole(first) || (args[1] && places === undefined)) return first;
       return decimal(Math.max(Math.min(places ?? 0, first.scale ?? MAX_SCALE), 0));
     }
-    if (/^(floor|ceil|sign)$/.test(name)) return isWhole(first) ? first : decimal(0);
+    if (WHOLE.test(name)) return isWhole(first) ? first : decimal(0);
   }
 
   private literal(text: string): Found {

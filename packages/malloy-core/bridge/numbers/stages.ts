@@ -12,12 +12,16 @@ import {
 } from "../internals.ts";
 import { correction } from "../patches.ts";
 import { Inference, WINDOW_SUMS } from "./inference.ts";
-import { addOperand, numberTypeOf, setNumberType } from "./types.ts";
+import { addOperand, notedTypeOf, setNumberType } from "./types.ts";
 
 const { patch } = correction("number-types");
 
+function scopeOf(stage: ir.QuerySegment, source: ir.SourceDef) {
+  return { ...source, fields: [...stage.extendSource ?? [], ...source.fields] };
+}
+
 function noteTypes(stage: ir.QuerySegment, source: ir.SourceDef) {
-  const scope = { ...source, fields: [...stage.extendSource ?? [], ...source.fields] };
+  const scope = scopeOf(stage, source);
   const inference = new Inference(source.dialect, stage.outputStruct);
   // A calculation may name a field of the result that is listed after it.
   const rank = (field: ir.QueryFieldDef) =>
@@ -35,12 +39,25 @@ function noteTypes(stage: ir.QuerySegment, source: ir.SourceDef) {
   }
 }
 
+/** Notes the types anew in each of the views or nests among the fields. */
+export function noteViews(fields: (ir.FieldDef | ir.QueryFieldDef)[], source: ir.SourceDef) {
+  for (const view of fields) {
+    if (view.type !== "turtle") continue;
+    view.pipeline.forEach((stage, index) => {
+      if (!("queryFields" in stage)) return;
+      const input = view.pipeline[index - 1]?.outputStruct ?? source;
+      noteViews(stage.queryFields, scopeOf(stage, input));
+      noteTypes(stage, input);
+    });
+  }
+}
+
 patch(QuerySegmentBuilder, "refineFrom", function (finish, from, stage) {
   finish(from, stage);
   noteTypes(stage, Reflect.get(this.inputFS, "fromSource"));
   // Malloy describes the result anew for the next stage, without these types.
   const describe = this.resultFS.structDef.bind(this.resultFS);
-  const types = stage.outputStruct.fields.map(numberTypeOf);
+  const types = stage.outputStruct.fields.map(notedTypeOf);
   this.resultFS.structDef = () => {
     const result = describe();
     result.fields.forEach((field, index) => setNumberType(field, types[index]));

@@ -22,6 +22,11 @@ class PostgresSyntax(Syntax):
         value = f"CAST({value} AS TEXT)" if self.is_float(stored) else value
         return super().as_wider(value, stored, new)
 
+    def unchanged_as_floats(self, value: str, stored: Column, new: Column) -> str | None:
+        if stored.type not in self.double_types or self.family(new) != "number":
+            return None
+        return f"CAST(CAST(CAST({value} AS {stored.type}) AS TEXT) AS NUMERIC) = {value}"
+
     def _never_null(self, column: Column, value: str) -> str:
         if column.type == "citext":  # As text, it would mind case.
             return f"COALESCE({value}, '')"

@@ -41,6 +41,17 @@ class TrinoSyntax(Syntax):
     def can_widen(self, stored: Column, new: Column) -> bool:
         return self.extends(new, stored) and types.evolves(stored, new)
 
+    def unchanged_as_floats(self, value: str, stored: Column, new: Column) -> str | None:
+        old, members = self.members(stored), self.members(new)
+        # Trino matches a row's members by place.
+        if not stored.fields or [*map(self.column_key, old)] != [*map(self.column_key, members)]:
+            return None
+        for was, now in zip(old.values(), members.values(), strict=True):
+            if was.type != now.type and (was.type, self.family(now)) != ("double", "number"):
+                return None
+        back = f"TRY_CAST(CAST({value} AS {stored.type}) AS {new.type})"
+        return f"{back} IS NOT DISTINCT FROM {value}"
+
     def as_wider(self, value: str, stored: Column, new: Column) -> str:
         if stored.dimensions or not stored.fields:
             return super().as_wider(value, stored, new)

@@ -44,15 +44,16 @@ def _fit_condition(adapter: Adapter, old: Column, new: Column, is_quotient: bool
 
     These are the changes of type that a database makes by itself, as it inserts a value.
     """
-    if adapter.family(new) != "number":
-        return None
     value = f"{RESULT}.{adapter.quote(new.name)}"
+    exactly = adapter.unchanged_as_floats(value, old, new)
+    if adapter.family(new) != "number":
+        return exactly
     if old.type.lower() in adapter.double_types:
         by_places = (
             f"(ABS({value}) < 1e{_DOUBLE_DIGITS - places} AND {value} = ROUND({value}, {places}))"
             for places in range(0, _DOUBLE_DIGITS, 2)
         )
-        return "TRUE" if is_quotient else " OR ".join(by_places)
+        return "TRUE" if is_quotient else exactly or " OR ".join(by_places)
     if not (decimal := _SNOWFLAKE_DECIMAL.fullmatch(old.type)):
         return None
     if is_quotient and int(decimal[1]) >= _SNOWFLAKE_QUOTIENT_SCALE:

@@ -276,3 +276,13 @@ def test_a_model_stores_nanoseconds_once_it_has_the_cast_that_the_error_names(wa
     assert "Cast it to timestamp(6)" in warehouse.run(warehouse.load(model % "{ select: t }")).error
     warehouse.build(model % '{ select: t is t::"timestamp(6)" }')
     assert warehouse.rows("q") == [(datetime(2024, 1, 1, microsecond=2),)]
+
+
+@pytest.mark.parametrize(
+    "nest", ["select: t", "group_by: t", "group_by: k is 1; nest: inner_ is { group_by: t }"]
+)
+def test_a_nest_does_not_round_a_columns_nanoseconds(warehouse, nest):
+    model = f"""query: q is db.sql("SELECT TIMESTAMP '2024-01-01 00:00:00.000001%s' AS t")
+        -> {{ nest: n is {{ {nest} }} }}"""
+    warehouse.build(model % "000")
+    assert "Cast it to timestamp(6)" in warehouse.run(warehouse.load(model % "900")).error

@@ -43,6 +43,7 @@ def as_rollup(query: dict[str, Any], bridge: Callable[..., dict[str, Any]]) -> d
             name = partials[partial] = _free_name(member.name, is_whole, [*stored], [*fields])
             own = fields[member.name]
             part = {"name": name, "type": "unknown", "origins": own["origins"], "measure": True}
+            part["doc"] = f"A partial result, from which `{member.name}` is computed."
             stored[name] = own if is_whole else part
     aggregation = Aggregation(stage, tuple(x.sql for x in grain), tuple(partials), tuple(stored))
     query = query | {"aggregation": msgspec.to_builtins(aggregation)}

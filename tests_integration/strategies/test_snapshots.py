@@ -103,6 +103,29 @@ def test_a_retyped_column_is_taken_if_it_fits(database):
     assert stored(database, names="k v valid_to") == [("a", 1, None)]
 
 
+@pytest.mark.databases("duckdb", "postgres", "trino")
+def test_a_history_of_floats_takes_the_decimals_that_they_keep(database):
+    """An upgrade makes a float exact, and 0.1 * 3 is then no longer 0.30000000000000004."""
+
+    def run(type_, *values):
+        rows = (f"SELECT {k} AS k, CAST({v} AS {type_}) * 3 AS v" for k, v in enumerate(values))
+        build = build_of(database, "k", (0,), strategy=PLAIN, fingerprint=type_)
+        build = replace(build, query=query(" UNION ALL ".join(rows)))
+        return naive(publish(database.adapter(), build).mark.began)
+
+    one = run("DOUBLE PRECISION", "0.1", "0.5", "NULL", "100000000000")
+    two = run("DECIMAL(20,2)", "0.1", "0.7", "0", "100000000000")
+    three = run("DECIMAL(20,2)", "0.1", "0.7", "0", "100000000000.01")
+    with pytest.raises(DatabaseError, match='"v" changed from'):
+        run("DECIMAL(20,2)", "12345678901234567.89")
+    assert history(database) == {
+        (0, 0.3, one, None),
+        *((1, 1.5, one, two), (1, 2.1, two, None)),
+        *((2, None, one, two), (2, 0, two, None)),
+        *((3, 3e11, one, three), (3, 300000000000.03, three, None)),
+    }
+
+
 def test_what_would_damage_the_history_is_refused(database, run):
     one = run(("a", 1), ("b", 1))
     for rows, options, message in [

@@ -112,7 +112,7 @@ def _spec_from(adapter: Adapter, build: Build, rows: str) -> TableSpec:
 
 
 def _as_stored(adapter: Adapter, build: Build, new: NewRows) -> NewRows:
-    if not build.strategy.adds_to_table(build.basis):
+    if build.strategy.decide(build.basis).action != "merge":
         return new
     return in_stored_types(adapter, build.query, build.basis.columns, build.strategy.keys, new)
 

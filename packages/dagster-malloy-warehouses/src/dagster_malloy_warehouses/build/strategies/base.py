@@ -134,6 +134,8 @@ class NewRows:
     """A relation of the keys whose stored rows are to go, and get no new ones."""
     notes: tuple[str, ...] = ()
     """Lines for the log, from the strategy's look at them."""
+    recast: tuple[Column, ...] = ()
+    """The columns of `spec` that have the stored type, while `relation` has the query's."""
 
 
 @dataclass(frozen=True)
@@ -274,10 +276,6 @@ class Strategy:
             f"Rebuilding it would lose {lost}, so it was left alone. {advice}".strip(),
             remedy=Remedy.FULL_REFRESH,
         )
-
-    def adds_to_table(self, basis: Basis) -> bool:
-        """Tell whether the new rows go into the stored columns as they are."""
-        return self.decide(basis).action == "merge"
 
     def require_fit(self, adapter: Adapter, basis: Basis, new: Sequence[Column]) -> None:
         """Refuse to merge rows with these columns, if the stored table cannot take them."""

@@ -79,13 +79,17 @@ def after(adapter: Adapter, stored: Columns, new: Columns, keys: Sequence[str]) 
     return [*kept, *missing(adapter, new, stored)]
 
 
-def aligned(syntax: Syntax, wanted: Columns, present: Columns) -> str:
+def aligned(syntax: Syntax, wanted: Columns, present: Columns, recast: Columns = ()) -> str:
     """Return a select list of the wanted columns, with a null for each that is not present."""
     absent = missing(syntax, wanted, present)
-    return ", ".join(
-        f"CAST(NULL AS {column.type}) AS " * (column in absent) + syntax.quote(column.name)
-        for column in wanted
-    )
+
+    def value(column: Column) -> str:
+        name = syntax.quote(column.name)
+        if column in absent:
+            return f"CAST(NULL AS {column.type}) AS {name}"
+        return f"CAST({name} AS {column.type}) AS {name}" if column in recast else name
+
+    return ", ".join(map(value, wanted))
 
 
 def as_changed(adapter: Adapter, wanted: Columns, stored: Columns) -> str:

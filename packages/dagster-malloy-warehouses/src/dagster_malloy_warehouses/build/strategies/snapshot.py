@@ -130,9 +130,6 @@ class Snapshot(Strategy):
             return (Repair(basis.began, definition, repairs.as_text(basis.began)),)
         return super().repairs(basis, definition)
 
-    def adds_to_table(self, basis: Basis) -> bool:
-        return False  # `History` casts the values itself.
-
     def latest_rows(self, adapter: Adapter, of: columns.Columns) -> str:
         """Return the condition that holds for the current versions."""
         return f"{adapter.quote(self.valid_to)} IS NULL"

@@ -12,7 +12,7 @@ from malloy_core.compile.types import Column, CompiledQuery
 _DOUBLE_DIGITS = 15
 _SNOWFLAKE_DECIMAL = re.compile(r"NUMBER\(38,(\d+)\)")
 _SNOWFLAKE_QUOTIENT_SCALE = 12
-_FLOAT_NOISE = 1e-12
+FLOAT_NOISE = 1e-12
 """The part of a float that may be an error from adding, as in 0.1 + 0.2."""
 
 
@@ -36,7 +36,9 @@ def in_stored_types(
         misfits = adapter.count(f"{new.relation} AS {RESULT} WHERE NOT ({fits})")
         return column if misfits else old
 
-    return replace(new, spec=replace(new.spec, columns=tuple(map(kept, new.spec.columns))))
+    wanted = tuple(map(kept, new.spec.columns))
+    recast = tuple(column for column in wanted if column not in new.spec.columns)
+    return replace(new, spec=replace(new.spec, columns=wanted), recast=recast)
 
 
 def _fit_condition(adapter: Adapter, old: Column, new: Column, is_quotient: bool) -> str | None:
@@ -58,5 +60,5 @@ def _fit_condition(adapter: Adapter, old: Column, new: Column, is_quotient: bool
         return None
     if is_quotient and int(decimal[1]) >= _SNOWFLAKE_QUOTIENT_SCALE:
         return "TRUE"
-    noise = f"ABS({value}) * {_FLOAT_NOISE}" if adapter.is_float(new) else "0"
+    noise = f"ABS({value}) * {FLOAT_NOISE}" if adapter.is_float(new) else "0"
     return f"ABS({value} - ROUND({value}, {decimal[1]})) <= {noise}"

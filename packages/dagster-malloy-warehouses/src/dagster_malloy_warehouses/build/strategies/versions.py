@@ -8,6 +8,7 @@ from dagster_malloy_warehouses.adapter import Adapter, MergeKey
 from dagster_malloy_warehouses.build.strategies import watermark
 from dagster_malloy_warehouses.build.strategies.base import Basis, NewRows
 from dagster_malloy_warehouses.build.strategies.columns import Columns, aligned, as_changed
+from dagster_malloy_warehouses.build.strategies.stored_numbers import FLOAT_NOISE
 from dagster_malloy_warehouses.relations import Target
 from dagster_malloy_warehouses.syntax import RESULT
 from malloy_core.compile.types import Column
@@ -64,8 +65,8 @@ class History:
         adapter, valid_to = self.adapter, self._name(self.valid_to)
         current = self.rows_where(f"{valid_to} IS NULL")
         sides = (
-            f"(SELECT {aligned(adapter, self.values, new.spec.columns)}, TRUE AS _present"
-            f" FROM {new.relation} AS {RESULT}) AS _new",
+            f"(SELECT {aligned(adapter, self.values, new.spec.columns, new.recast)},"
+            f" TRUE AS _present FROM {new.relation} AS {RESULT}) AS _new",
             f"(SELECT {as_changed(adapter, self.values, basis.columns)},"
             f" {self._name(self.valid_from)} AS _since FROM {current}) AS _old",
         )
@@ -74,10 +75,12 @@ class History:
         start = "CASE WHEN _timed._begins THEN _timed._at ELSE _timed._since END"
         closed = self._listed([*self._of("_old", self.values), "_timed._since", "_timed._at"])
         opened = self._listed([*self._of("_new", self.values), start, self._as_time("NULL")])
+        # Other SQL may have computed these with floats, and stored 0.30000000000000004 for 0.3.
+        pairs = self._pairs(*sides, basis.columns, noisy=new.recast if basis.difference else ())
         # A row that has gone may have had a null in its key, though no new row has.
         any_key = replace(self.key, nullable=frozenset(self.key.columns))
         return (
-            f"WITH _pairs AS (\n{self._pairs(*sides, basis.columns)}\n), _returned AS (\n"
+            f"WITH _pairs AS (\n{pairs}\n), _returned AS (\n"
             f"SELECT {named}, MAX(_past.{valid_to}) AS _ended\n"
             f"FROM _pairs JOIN {self.stored} AS _past"
             f" ON {adapter.same_key(self.key, ours, self._of('_past'))}\n"
@@ -104,7 +107,7 @@ class History:
             f") AS _versions WHERE _next > {start} AND ({end} IS NULL OR {end} > _next)"
         )
 
-    def _pairs(self, new: str, old: str, stored: Columns) -> str:
+    def _pairs(self, new: str, old: str, stored: Columns, noisy: Columns) -> str:
         """Return a SELECT of the keys of each new row and its current version, if they differ."""
         adapter = self.adapter
 
@@ -129,6 +132,11 @@ class History:
                 for value in old_value, adapter.as_text(was, old_value):
                     wide = f"CAST({value} AS {column.type})"
                     changes[column] += f" AND {adapter.differs(column, f'_new.{name}', wide)}"
+                mended.append(column)
+            elif column in noisy:
+                now, then = (f"{side}.{self._name(column)}" for side in ("_new", "_old"))
+                is_close = f"ABS({now} - {then}) < ABS({now}) * {FLOAT_NOISE}"
+                changes[column] += f" AND NOT COALESCE({is_close}, FALSE)"
                 mended.append(column)
         begins = " OR ".join(["_present IS NULL", "_since IS NULL", *changes.values()])
         values = [*self._of("_new"), *self._of("_old")]

@@ -364,6 +364,18 @@ def test_a_well_known_sql_function_keeps_its_digits_in_a_sum_across_a_fan_out(fa
     assert row[:2] == facts.sql("SUM({price}), SUM(ROUND({price}, 1))")
 
 
+@pytest.mark.databases("postgres")
+def test_a_parameter_keeps_its_digits_through_a_long_chain_of_joins(facts):
+    """Each argument names the parameter twice, which must not double the work at each level."""
+    chain = "".join(
+        f"source: s{n}(rate::number is 1) is facts extend {{ join_one: j is"
+        f" {f's{n - 1}' if n else 'rated'}(rate is rate + rate) on j.id = id; dimension: c is price * rate }}\n"
+        for n in range(30)
+    )
+    query = "s29(rate is 1.5) -> { where: id = 1; nest: n is { group_by: j.c } } -> { select: n.c }"
+    assert facts.warehouse.fetch(with_parameters(facts, query, chain)).item() == PRICE * 3
+
+
 def nested_and_read(facts, number, key=1):
     """Return a number from a nest in a DataFrame, and from a stage that reads the nest."""
     nested = f"facts -> {{ where: id = {key}; nest: n is {{ group_by: v is {number} }} }}"
@@ -371,24 +383,18 @@ def nested_and_read(facts, number, key=1):
     return [whole.row(0)[0][0]["v"], read.item()]
 
 
-@pytest.mark.databases("postgres")
-@pytest.mark.parametrize(
-    ("number", "sql"),
-    [
-        ("trim_scale!(price) * 2", "{price} * 2"),
-        ("sql_number('${price} + 1')", "{price} + 1"),
-        ("sql_number('${TABLE}.price')", "{price}"),
-        ("int8inc!(big)", "{big} + 1"),
-    ],
-    ids=["call", "field", "table", "bigint"],
-)
-def test_a_nest_keeps_the_digits_of_what_sql_computes_from_exact_numbers(facts, number, sql):
-    [plain] = facts.sql(f"MAX({sql})")
-    assert nested_and_read(facts, number) == [plain, plain]
-
-
 @pytest.mark.databases("postgres", "trino")
-@pytest.mark.parametrize("number", ["cbrt!(price)", "sqrt!(price)", "sql_number('${tiny} / 3')"])
+@pytest.mark.parametrize(
+    "number",
+    [
+        "cbrt!(price)",
+        "sql_number('${tiny} / 3')",
+        "sql_number('${TABLE}.tiny * 1e-40')",
+        "sql_number('${TABLE}.huge * 1e40')",
+        """sql_number("${price} * CAST('Infinity' AS DOUBLE PRECISION)")""",
+    ],
+    ids=["call", "quotient", "tiny", "huge", "infinite"],
+)
 def test_a_float_from_sql_stays_a_float_in_a_nest(facts, number):
     plain = float(facts.fetch(f"facts -> {{ where: id = 1; select: v is {number} }}").item())
     assert [(type(v), v) for v in nested_and_read(facts, number)] == [(float, plain)] * 2

@@ -3,7 +3,7 @@ import { Annotations, expressionIsCalculation, isAtomic } from "@malloydata/mall
 import { nameOf } from "./expressions.ts";
 import type { ir } from "./internals.ts";
 import { docOf, tagsOf } from "./notes.ts";
-import { isWhole, notedTypeOf, type NumberType, numberTypeOf } from "./numbers/types.ts";
+import { isWhole, type NumberType, numberTypeOf } from "./numbers/types.ts";
 import type { Scope } from "./tracing/traces.ts";
 
 export const notesOf = (annotations?: ir.AnnotationsDef) => new Annotations(annotations).texts();
@@ -20,13 +20,12 @@ function orderOnly(scope?: Scope): Scope {
 function describeNumber({ numberType }: ir.NumberTypeDef, known?: NumberType) {
   const isInteger = numberType === "integer" || numberType === "bigint";
   if (isWhole(known) && !isInteger) return { number_type: "bigint" };
-  const isDecimal = known?.kind === "decimal" &&
-    !(isInteger && (known.scale === 0 || known.isGuess));
+  const isDecimal = known?.kind === "decimal" && !(isInteger && known.scale === 0);
   return isDecimal ? { number_type: "decimal", scale: known.scale } : { number_type: numberType };
 }
 
 /** Describe the columns, dimensions and measures among `fields`; not the joins or views. */
-export function describeFields(fields: ir.FieldDef[], scope?: Scope, inNest = false): object[] {
+export function describeFields(fields: ir.FieldDef[], scope?: Scope): object[] {
   return (fields.filter(isAtomic) as ir.AtomicFieldDef[]).map((field) => {
     let [type, dimensions] = [field as ir.AtomicTypeDef, 0];
     while (type.type === "array") {
@@ -42,10 +41,9 @@ export function describeFields(fields: ir.FieldDef[], scope?: Scope, inNest = fa
       type: members ? "record" : type.type,
       database_type: "databaseType" in field ? field.databaseType : undefined,
       dimensions,
-      fields: describeFields(members ?? [], orderOnly(trace?.members), true),
+      fields: describeFields(members ?? [], orderOnly(trace?.members)),
       ordered_by: trace?.orderedBy,
-      ...type.type === "number" &&
-        describeNumber(type, (inNest ? notedTypeOf : numberTypeOf)(field)),
+      ...type.type === "number" && describeNumber(type, numberTypeOf(field)),
       timeframe: "timeframe" in type ? type.timeframe : undefined,
       measure: field.resultMetadata
         ? field.resultMetadata.fieldKind === "measure"

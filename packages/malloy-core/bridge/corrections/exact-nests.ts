@@ -8,13 +8,13 @@ import {
   type QueryStruct,
   references,
 } from "../internals.ts";
-import { isFloat, notedTypeOf, type NumberType, setNumberType } from "../numbers/types.ts";
+import { isFloat, type NumberType, numberTypeOf, setNumberType } from "../numbers/types.ts";
 import { correction } from "../patches.ts";
 
 const { isActive, patch } = correction("exact-nests");
 
 /** The database's type for a number in a nest, where it is known. */
-export const nestedType = (field?: object) => isActive() ? notedTypeOf(field) : undefined;
+export const nestedType = (field?: object) => isActive() ? numberTypeOf(field) : undefined;
 
 /** The type of a column whose times have more than microseconds, to which Trino's nests round. */
 export function fineTimeOf(field: object) {
@@ -24,7 +24,7 @@ export function fineTimeOf(field: object) {
 
 /** The types of a stage's result, by name. */
 function typesOf(stage: ir.PipeSegment) {
-  return new Map(stage.outputStruct.fields.map((field) => [nameOf(field), notedTypeOf(field)]));
+  return new Map(stage.outputStruct.fields.map((field) => [nameOf(field), numberTypeOf(field)]));
 }
 
 // As it writes SQL, Malloy describes each result anew, without the types that we noted.

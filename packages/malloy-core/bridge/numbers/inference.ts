@@ -6,16 +6,14 @@ import {
   BIGINT,
   decimal,
   DOUBLE,
-  GUESS,
   INTEGER,
   isFloat,
   isWhole,
-  notedTypeOf,
   type NumberType,
+  numberTypeOf,
   operandOf,
   parseNumberType,
   setNumberType,
-  unlessGuess,
 } from "./types.ts";
 
 const { amends } = correction("number-types");
@@ -53,17 +51,6 @@ function calledIn(node: ir.Expr) {
   return node.src.join("").match(/^(\w+)\(,*\)$/)?.[1].toLowerCase() ?? "";
 }
 
-/** Whether a number of unknown type comes of exact ones, by steps that may keep it exact. */
-function mayBeExact(node: ir.Expr, parts: Found[]) {
-  const divides = node.node === "/" || (node.node === "aggregate" && node.function === "avg");
-  if (divides || APPROXIMATE.test(calledIn(node)) || parts.some(isFloat)) return false;
-  if (node.node !== "genericSQLExpr") return parts.some((type) => type?.isGuess);
-  return node.kids.args.some((each, index) =>
-    each.node === "source-reference" || // `${TABLE}.price`
-    (each.node !== "numberLiteral" && /decimal|bigint/.test(parts[index]?.kind ?? ""))
-  );
-}
-
 /** It also notes the type of what each aggregate takes, and of each record's members. */
 export class Inference {
   private readonly known = new Map<ir.FieldDef, Found>();
@@ -75,14 +62,14 @@ export class Inference {
     if (!field) return undefined;
     if ("e" in field && field.e?.node === "compositeField") {
       const parts = scope.sources?.filter((part) => part.fields.some((f) => nameOf(f) === name));
-      return widest(parts?.map((part) => unlessGuess(this.path([name, ...rest], part))) ?? []);
+      return widest(parts?.map((part) => this.path([name, ...rest], part)) ?? []);
     }
     const own = this.field(field, scope);
     return rest.length === 0 ? own : "fields" in field ? this.path(rest, field) : undefined;
   }
 
   field(field: ir.FieldDef, scope: Fields): Found {
-    const noted = notedTypeOf(field);
+    const noted = numberTypeOf(field);
     if (noted || !("e" in field && field.e)) return noted;
     if (!this.known.has(field)) {
       this.known.set(field, undefined);
@@ -93,17 +80,8 @@ export class Inference {
   }
 
   expression(node: ir.Expr, scope: Fields): Found {
-    const parts = childrenOf(node).map((each) => this.expression(each, scope));
-    const type = this.combined(node, scope, parts.map(unlessGuess));
-    // A nest on Postgres is JSON, and a NUMERIC can be read from it whatever was written.
-    const guesses = !type && this.dialect === "postgres" && mayBeExact(node, parts) && amends();
-    return guesses ? GUESS : type;
-  }
-
-  /** The type of an expression, from those of its children. */
-  private combined(node: ir.Expr, scope: Fields, parts: Found[]): Found {
     const children = childrenOf(node);
-    const types = new Map(children.map((each, index) => [each, parts[index]]));
+    const types = new Map(children.map((each) => [each, this.expression(each, scope)]));
     const typesOf = (nodes: ir.Expr[]) =>
       nodes.filter((each) => each.node !== "null").map((each) => types.get(each));
     const all = typesOf(children);
@@ -115,10 +93,9 @@ export class Inference {
       case "numberLiteral":
         return this.literal(node.literal);
       case "given":
-      case "parameter": {
-        const { bound } = node as { bound?: ir.Expr };
-        return bound ? this.expression(bound, scope) : undefined;
-      }
+        return "bound" in node ? this.expression(node.bound as ir.Expr, scope) : undefined;
+      case "parameter":
+        return numberTypeOf(node);
       case "cast":
         if ("dstSQLType" in node) return parseNumberType(this.dialect, node.dstSQLType);
         if (node.dstType.type !== "number") return undefined;
@@ -159,7 +136,7 @@ export class Inference {
       case "genericSQLExpr": {
         if (isFloat(all[0])) return all[0]; // Malloy too gives `name!(x)` the type of `x`.
         const isKnown = [CHOOSERS, KEEPERS, ROUNDERS, WHOLE].some((f) => f.test(calledIn(node)));
-        const type = isKnown ? this.call(node, parts[0], typesOf) : undefined;
+        const type = isKnown ? this.call(node, types.get(children[0]), typesOf) : undefined;
         return type && amends() ? type : undefined;
       }
     }

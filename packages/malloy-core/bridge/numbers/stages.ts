@@ -12,7 +12,7 @@ import {
 } from "../internals.ts";
 import { correction } from "../patches.ts";
 import { Inference, WINDOW_SUMS } from "./inference.ts";
-import { addOperand, notedTypeOf, setNumberType } from "./types.ts";
+import { addOperand, numberTypeOf, setNumberType } from "./types.ts";
 
 const { patch } = correction("number-types");
 
@@ -57,7 +57,7 @@ patch(QuerySegmentBuilder, "refineFrom", function (finish, from, stage) {
   noteTypes(stage, Reflect.get(this.inputFS, "fromSource"));
   // Malloy describes the result anew for the next stage, without these types.
   const describe = this.resultFS.structDef.bind(this.resultFS);
-  const types = stage.outputStruct.fields.map(notedTypeOf);
+  const types = stage.outputStruct.fields.map(numberTypeOf);
   this.resultFS.structDef = () => {
     const result = describe();
     result.fields.forEach((field, index) => setNumberType(field, types[index]));

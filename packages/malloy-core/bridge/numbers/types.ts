@@ -7,17 +7,13 @@ export interface NumberType {
   kind: "integer" | "bigint" | "decimal" | "real" | "double";
   /** The digits after the point, unless the value is a float or has no fixed scale. */
   scale?: number;
-  /** It may be of any type. Only a nest takes it for this one, which holds all of its digits. */
-  isGuess?: boolean;
 }
 
 export const INTEGER: NumberType = { kind: "integer", scale: 0 };
 export const BIGINT: NumberType = { kind: "bigint", scale: 0 };
 export const DOUBLE: NumberType = { kind: "double" };
 export const decimal = (scale?: number): NumberType => ({ kind: "decimal", scale });
-export const GUESS: NumberType = { kind: "decimal", isGuess: true };
 
-export const unlessGuess = (type?: NumberType) => type?.isGuess ? undefined : type;
 export const isFloat = (type?: NumberType) => type?.kind === "real" || type?.kind === "double";
 export const isWhole = (type?: NumberType) => type?.kind === "integer" || type?.kind === "bigint";
 
@@ -41,10 +37,7 @@ export function parseNumberType(dialect: string, name: string, full = name) {
 }
 
 /** The type of a field, of a list's elements, or of an `operandOf`. */
-export const numberTypeOf = (holder: object | undefined) => unlessGuess(notedTypeOf(holder));
-
-/** As `numberTypeOf`, but it may be a guess. */
-export function notedTypeOf(holder: object | undefined): NumberType | undefined {
+export function numberTypeOf(holder: object | undefined): NumberType | undefined {
   const { databaseNumber } = (elementOf(holder) ?? {}) as { databaseNumber?: NumberType };
   return databaseNumber;
 }

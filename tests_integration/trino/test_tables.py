@@ -10,7 +10,6 @@ from dagster_malloy_warehouses.build.pipeline import Build
 from dagster_malloy_warehouses.build.strategies import Incremental, Partitions, Table
 from dagster_malloy_warehouses.relations import TableLayout
 from dagster_malloy_warehouses.syntax import select_from
-from malloy_core.errors import DatabaseError
 from tests_integration.adapters.queries import build_of, keys, publish, query, stored
 
 pytestmark = pytest.mark.databases("trino")
@@ -249,40 +248,18 @@ def test_a_table_is_rebuilt_after_its_partition_column_was_renamed_by_hand(datab
     assert (stored(database), database.relations()) == ([("b", 3)], {"t": "table"})
 
 
-NANOSECONDS = {
-    "timestamp": "TIMESTAMP '2024-01-01 23:59:59.999999%s'",
-    "zoned": "TIMESTAMP '2024-01-01 23:59:59.999999%s +09:00'",
-    "time": "TIME '23:59:59.999999%s'",
-    "list": "ARRAY[TIMESTAMP '2024-01-01 23:59:59.999999%s']",
-}
-
-
-@pytest.mark.parametrize("value", NANOSECONDS.values(), ids=NANOSECONDS)
-@pytest.mark.parametrize("strategy", [Table(), Incremental("n")], ids=["table", "incremental"])
-def test_a_time_is_stored_unless_it_would_lose_its_nanoseconds(database, value, strategy):
-    def build(digits):
-        select = query(f"SELECT 1 AS n, {value % digits} AS seen UNION ALL SELECT 0, NULL")
-        publish(database.adapter(), Build(database.target("t"), select, strategy))
-
-    build("000")
-    with pytest.raises(DatabaseError, match=r'"seen" has .*999999001.*Cast it to time\w*\(6\)'):
-        build("001")
-    kept = f"SELECT n FROM {database.table('t')} WHERE seen = {value % ''} OR seen IS NULL"
-    assert sorted(database.sql(kept)) == [(0,), (1,)]
-
-
-def test_a_model_stores_nanoseconds_once_it_has_the_cast_that_the_error_names(warehouse):
-    model = """query: q is db.sql("SELECT TIMESTAMP '2024-01-01 00:00:00.000001900' AS t") -> %s"""
-    assert "Cast it to timestamp(6)" in warehouse.run(warehouse.load(model % "{ select: t }")).error
-    warehouse.build(model % '{ select: t is t::"timestamp(6)" }')
-    assert warehouse.rows("q") == [(datetime(2024, 1, 1, microsecond=2),)]
-
-
-@pytest.mark.parametrize(
-    "nest", ["select: t", "group_by: t", "group_by: k is 1; nest: inner_ is { group_by: t }"]
-)
-def test_a_nest_does_not_round_a_columns_nanoseconds(warehouse, nest):
-    model = f"""query: q is db.sql("SELECT TIMESTAMP '2024-01-01 00:00:00.000001%s' AS t")
-        -> {{ nest: n is {{ {nest} }} }}"""
-    warehouse.build(model % "000")
-    assert "Cast it to timestamp(6)" in warehouse.run(warehouse.load(model % "900")).error
+def test_nanoseconds_are_cut_so_that_the_latest_row_is_not_before_its_stored_watermark(database):
+    last = "2024-01-01 23:59:59.999999900"
+    rows = [
+        f"SELECT 1 AS n, TIMESTAMP '{last}' AS w, TIMESTAMP '{last} +09:00' AS zoned,"
+        f" TIME '{last[11:]}' AS clock",
+        "SELECT 2, TIMESTAMP '2024-01-03', NULL, NULL",
+    ]
+    for count in (1, 2):
+        select = query(" UNION ALL ".join(rows[:count]))
+        publish(database.adapter(), Build(database.target("t"), select, Incremental("w")))
+    cut = datetime(2024, 1, 1, 23, 59, 59, 999_999)
+    assert database.sql(f"SELECT * FROM {database.table('t')} ORDER BY n") == [
+        (1, cut, cut.replace(hour=14, tzinfo=timezone.utc), cut.time()),
+        (2, datetime(2024, 1, 3), None, None),
+    ]

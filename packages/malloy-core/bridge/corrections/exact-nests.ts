@@ -16,12 +16,6 @@ const { isActive, patch } = correction("exact-nests");
 /** The database's type for a number in a nest, where it is known. */
 export const nestedType = (field?: object) => isActive() ? numberTypeOf(field) : undefined;
 
-/** The type of a column whose times have more than microseconds, to which Trino's nests round. */
-export function fineTimeOf(field: object) {
-  const { databaseType, fineTime = databaseType } = field as Record<string, string | undefined>;
-  return fineTime?.match(/^timestamp\(([7-9]|1\d)\).*/)?.[0];
-}
-
 /** The types of a stage's result, by name. */
 function typesOf(stage: ir.PipeSegment) {
   return new Map(stage.outputStruct.fields.map((field) => [nameOf(field), numberTypeOf(field)]));
@@ -30,13 +24,9 @@ function typesOf(stage: ir.PipeSegment) {
 // As it writes SQL, Malloy describes each result anew, without the types that we noted.
 patch(QueryQuery, "getResultStructDef", function (describe, result, isRoot) {
   const described = describe(result, isRoot);
-  const { firstSegment, allFields } = result ?? this.rootResult;
-  const types = typesOf(firstSegment);
+  const types = typesOf((result ?? this.rootResult).firstSegment);
   for (const field of described.fields) {
     if (field.type === "number") setNumberType(field, types.get(field.name));
-    const selected = allFields.get(field.name);
-    const fineTime = selected instanceof FieldInstanceField && fineTimeOf(selected.f.fieldDef);
-    if (fineTime) Object.assign(field, { fineTime });
   }
   return described;
 });

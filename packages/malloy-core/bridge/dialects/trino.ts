@@ -1,6 +1,6 @@
 import { type Dialect, isBasicArray, TrinoDialect } from "@malloydata/malloy";
 import { exactCall } from "../corrections/exact-decimals.ts";
-import { fineTimeOf, nestedType } from "../corrections/exact-nests.ts";
+import { nestedType } from "../corrections/exact-nests.ts";
 import { scaledSum, withExactSums } from "../corrections/exact-sums.ts";
 import type { ir } from "../internals.ts";
 import type { Members } from "../levels/empty-totals.ts";
@@ -96,8 +96,6 @@ export class Trino extends withExactSums(TrinoDialect) {
       const [element] = (type as ir.ArrayDef).fields;
       return `ARRAY<${this.malloyTypeToSQLType(element as ir.AtomicFieldDef)}>`;
     }
-    const time = fineTimeOf(type);
-    if (time && correction("exact-nests").amends()) return time;
     const known = type.type === "number" ? nestedType(type) : undefined;
     if (isWhole(known)) return "BIGINT";
     if (known) return known.scale === undefined ? "DOUBLE" : `DECIMAL(38,${known.scale})`;

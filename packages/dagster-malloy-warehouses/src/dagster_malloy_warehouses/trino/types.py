@@ -105,7 +105,9 @@ def for_iceberg(sql: str, type_: Type) -> tuple[str, Type]:
     if type_.name in ("time", "timestamp", ZONED):
         stored = Type(type_.name, (6,))
         if type_.numbers > stored.numbers:
-            sql = _within_microseconds(sql, type_.label, stored)
+            # A cast rounds, and a row whose time is rounded up lies before its own watermark.
+            text = f"CAST({in_utc(sql, type_)[0]} AS varchar)"
+            sql = rf"regexp_replace({text}, '(\.\d{{6}})\d+', '$1')"
     elif type_.name in _STORED_AS:
         stored = Type(_STORED_AS[type_.name])
     else:
@@ -115,16 +117,6 @@ def for_iceberg(sql: str, type_: Type) -> tuple[str, Type]:
     if type_.name == "char":  # Its padding would count in a comparison of varchars.
         return f"rtrim(CAST({sql} AS varchar), ' ')", stored
     return (sql if stored.sql == type_.sql else f"CAST({sql} AS {stored.sql})"), stored
-
-
-def _within_microseconds(sql: str, name: str, stored: Type) -> str:
-    """Return a time in SQL that fails if storing the time would change it."""
-    text, name = f"CAST({sql} AS varchar)", quoted(name).replace("'", "''")
-    fault = (
-        f"'{name} has the time ' || {text} || ', and Iceberg holds only microseconds."
-        f" Cast it to {stored.sql} in the query, which rounds it.'"
-    )
-    return rf"IF(regexp_like({text}, '\.\d{{6}}0*[1-9]'), fail({fault}), {sql})"
 
 
 def in_utc(sql: str, type_: Type) -> tuple[str, Type]:
@@ -140,11 +132,9 @@ def converted(sql: str, type_: Type, convert: Conversion, depth: int = 0) -> tup
     names = [f"_part_{depth}_{index}" for index in range(len(type_.parts))]
     if type_.name == "row":
         names = [f"{sql}[{index + 1}]" for index in range(len(names))]
-    # For its errors, a conversion gets a part that has no name under the name of the whole.
-    pairs = zip(names, (replace(p, label=p.label or type_.label) for p in type_.parts), strict=True)
+    pairs = zip(names, type_.parts, strict=True)
     values, parts = zip(*(converted(*pair, convert, depth + 1) for pair in pairs), strict=True)
-    labelled = zip(parts, type_.parts, strict=True)
-    new = replace(type_, parts=tuple(replace(part, label=old.label) for part, old in labelled))
+    new = replace(type_, parts=parts)
     if list(values) == names:
         return sql, new
     if type_.name == "row":

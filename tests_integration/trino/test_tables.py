@@ -6,10 +6,12 @@ import pyarrow as pa
 import pytest
 
 from dagster_malloy_warehouses.build.partition_filter import PartitionFilter, Window
-from dagster_malloy_warehouses.build.pipeline import Build
+from dagster_malloy_warehouses.build.pipeline import Build, rehearse_change
+from dagster_malloy_warehouses.build.planning import plan
 from dagster_malloy_warehouses.build.strategies import Incremental, Partitions, Table
 from dagster_malloy_warehouses.relations import TableLayout
 from dagster_malloy_warehouses.syntax import select_from
+from malloy_core.errors import DatabaseError
 from tests_integration.adapters.queries import build_of, keys, publish, query, stored
 
 pytestmark = pytest.mark.databases("trino")
@@ -263,3 +265,13 @@ def test_nanoseconds_are_cut_so_that_the_latest_row_is_not_before_its_stored_wat
         (1, cut, cut.replace(hour=14, tzinfo=timezone.utc), cut.time()),
         (2, datetime(2024, 1, 3), None, None),
     ]
+
+
+def test_a_plan_compares_a_stored_table_with_the_types_that_iceberg_would_give(database):
+    rows = "SELECT 1 AS n, TIMESTAMP '2024-01-01 00:00:00.123456789' AS t, JSON '{}' AS j"
+    adapter, build = database.adapter(), Build(database.target("t"), query(rows), Incremental("n"))
+    publish(adapter, build)
+    build = plan(adapter, build)
+    rehearse_change(adapter, build, f"({rows})", f"({rows} LIMIT 0)")
+    with pytest.raises(DatabaseError, match='"j" changed from varchar to integer'):
+        rehearse_change(adapter, build, None, "(SELECT 1 AS n, 1 AS j)")

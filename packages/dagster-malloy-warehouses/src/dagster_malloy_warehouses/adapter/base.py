@@ -59,6 +59,10 @@ class Adapter(Writer):
         """Return the columns of a target just built from `built`, whose types it may convert."""
         return built
 
+    def storable(self, select: str) -> str:
+        """Return a SELECT with its columns in the types that a table would give them."""
+        return select
+
     def in_stored_form(self, spec: TableSpec, stored: tuple[Column, ...]) -> TableSpec:
         """Convert the columns of rows that will join a table, if that loses nothing."""
         return spec

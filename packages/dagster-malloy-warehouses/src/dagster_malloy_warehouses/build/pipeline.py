@@ -91,6 +91,8 @@ def rehearse_change(adapter: Adapter, build: Build, rows: str | None, no_rows: s
     """
     basis, spec = build.basis, _spec_from(adapter, build, rows or no_rows)
     if (decision := decide(build)).action == "merge":
+        if (select := adapter.storable(spec.select)) != spec.select:
+            spec = replace(spec, select=select, columns=adapter.result_columns(select))
         spec = adapter.in_stored_form(spec, basis.columns)
         new = _as_stored(adapter, build, NewRows(spec, subquery(spec.select)))
         build.strategy.require_fit(adapter, basis, new.spec.columns)

@@ -38,6 +38,7 @@ export { ExpressionJoin } from "malloy-internal/lang/ast/source-properties/join.
 export { ReferenceView } from "malloy-internal/lang/ast/view-elements/reference-view.js";
 export { QueryOperationSpace } from "malloy-internal/lang/ast/field-space/query-spaces.js";
 export { NamedSource } from "malloy-internal/lang/ast/source-elements/named-source.js";
+export { DefineSource } from "malloy-internal/lang/ast/statements/define-source.js";
 export { RefinedSource } from "malloy-internal/lang/ast/source-elements/refined-source.js";
 export { PrimaryKey } from "malloy-internal/lang/ast/source-properties/primary-key.js";
 export { QuerySegmentBuilder } from "malloy-internal/lang/ast/query-builders/reduce-builder.js";

@@ -340,3 +340,16 @@ def test_a_nest_that_is_an_index_is_refused_by_name_where_it_is_used(rows, nest)
     assert len(rows(f"{source} query: q is s -> words")) == 2
     with pytest.raises(ModelError, match='The nest "words" starts with `index:`'):
         rows(f"{source} query: q is s -> nested")
+
+
+@pytest.mark.parametrize("extension", ["", "extend { dimension: n is id }"])
+def test_a_parameter_that_would_replace_an_argument_is_refused(rows, extension):
+    text = f"""##! experimental.parameters
+        source: above(least::number is 0) is orders extend {{ where: amount > least }}
+        source: large(least::number) is above(%s) {extension}
+        query: q is large(least is 10) -> {{ select: id }}
+    """
+    assert rows(text % "least") == [(2,)]
+    for argument in ("least is least * 9", "least is 1"):
+        with pytest.raises(ModelError, match="'least' would replace the value"):
+            rows(text % argument)

@@ -233,7 +233,7 @@ class Case:
         counts = [n for n, m in measures.items() if m.function == "count" and m.total_by is None]
         if dimensions and counts and self._chance(0.15):
             level.least = counts[0], 2
-        if dimensions and not depth and self._chance(0.15):
+        if dimensions and self._chance(0.6 if depth else 0.15):
             level.limit = 2
         return level
 

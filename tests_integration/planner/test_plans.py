@@ -140,6 +140,7 @@ def test_the_rest_of_the_language_works_on_a_plan(warehouse, pairs):
         "users -> { group_by: name; nest: n is { group_by: visits.page; aggregate: paid, rest is exclude(revenue, name); order_by: page; limit: 1 } }",
         "orders -> { aggregate: revenue; nest: a is { group_by: user_id; aggregate: revenue }, b is { group_by: placed.month; aggregate: revenue } }",
         "users -> { group_by: name; aggregate: revenue; nest: n is { group_by: visits.page; aggregate: paid } -> { group_by: paid } }",
+        "users -> { group_by: name; nest: a is { group_by: visits.page; aggregate: paid; limit: 1 }, b is { group_by: orders.amount; order_by: amount desc; limit: 1 } }",
     ]
     for query, found in zip(queries, pairs(SHOP + sources, *queries), strict=True):
         found.compile().rows()

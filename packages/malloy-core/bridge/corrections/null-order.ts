@@ -26,7 +26,8 @@ const keyFor = (value: string) => `CASE WHEN (${value}) IS NULL THEN 1 ELSE 0 EN
 export const withNullsLast = (dialect: Dialect, terms: string[]) =>
   terms.flatMap((term) => {
     const [, value, direction] = term.match(/^([^]*) (asc|desc)$/i)!;
-    return needsKey(dialect, direction) ? [keyFor(value.trim()), term] : [term];
+    if (!needsKey(dialect, direction)) return [term];
+    return dialect.name === "standardsql" ? [keyFor(value.trim()), term] : [`${term} NULLS LAST`];
   });
 
 const number = (literal: string) => ({ node: "numberLiteral", literal });

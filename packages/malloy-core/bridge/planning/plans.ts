@@ -1,6 +1,7 @@
 // Makes a stage read the rows that the planner has prepared. Malloy writes the rest of its SQL.
 import type { ir, QueryQuery, QueryStruct, StageWriter } from "../internals.ts";
 import { edited, havingsOf, measureOf } from "../levels/measures.ts";
+import { shareSorts } from "./numbering.ts";
 import { visitRowValues } from "./row-values.ts";
 
 /** `malloy_core.planner.stages.Plan`. */
@@ -15,6 +16,7 @@ export interface Plan {
   rereads: number[];
   has_whole_groups: boolean;
   spare_keys: string[];
+  materializes_rows: boolean;
 }
 
 /** What the plans of one query need besides its SQL. */
@@ -23,8 +25,8 @@ export class Needs {
   readonly keys = new Set<string>();
   readonly rereads = new Set<string>();
   readonly spareKeys = new Set<string>();
-  /** The stages that Postgres must compute anew for each reader, so that filters reach them. */
-  readonly inlined = new Set<string>();
+  /** For Postgres, by stage. It computes one that is not materialized anew for each reader. */
+  readonly hints = new Map<string, "MATERIALIZED" | "NOT MATERIALIZED">();
 }
 
 /** See `malloy_core.planner.stages.relation`. */
@@ -76,6 +78,7 @@ function standalone(stage: QueryQuery, writer: StageWriter, select: string): str
 export function follow(stage: QueryQuery, plan: Plan, needs: Needs) {
   const root = stage.rootResult, joins = [...root.joins.values()];
   const [dimensions, aggregates] = [plan.dimensions.values(), plan.aggregates.values()];
+  shareSorts(stage);
   visitRowValues(stage, {
     dimension() {
       const sql = dimensions.next().value;
@@ -118,8 +121,10 @@ export function follow(stage: QueryQuery, plan: Plan, needs: Needs) {
       });
     const rows = resolved(plan.rows);
     for (const at of dialect === "postgres" ? plan.rereads : []) {
-      if (writer.stageNames.includes(names.get(at)!)) needs.inlined.add(names.get(at)!);
+      const name = names.get(at)!; // Each reader's filters must reach it.
+      if (writer.stageNames.includes(name)) needs.hints.set(name, "NOT MATERIALIZED");
     }
+    if (plan.materializes_rows) needs.hints.set(rows, "MATERIALIZED");
     return `FROM ${rows} as base\n`;
   };
 }

@@ -92,11 +92,11 @@ export function stagesOf(query: ir.Query, def: ir.ModelDef) {
 
 /** Returns a `malloy_core.planner.premises.Planned`. */
 export function planned(query: ir.Query, def: ir.ModelDef, plans: Record<string, Plan>) {
-  const needs = new Needs(), { keys, rereads, spareKeys, inlined } = needs;
+  const needs = new Needs(), { keys, rereads, spareKeys, hints } = needs;
   let sql = write(query, def, (stage, { id }) => plans[id] && follow(stage, plans[id], needs));
-  for (const name of inlined) {
+  for (const [name, hint] of hints) {
     // Malloy indents whatever is inside a stage, so only the stage's own heading matches.
-    sql = sql.replace(new RegExp(`^(WITH|,) ${name} AS `, "m"), "$&NOT MATERIALIZED ");
+    sql = sql.replace(new RegExp(`^(WITH|,) ${name} AS `, "m"), `$&${hint} `);
   }
   return { sql, keys: [...keys], rereads: [...rereads], spare_keys: [...spareKeys] };
 }

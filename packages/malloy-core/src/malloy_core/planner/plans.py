@@ -92,6 +92,9 @@ class _Planner:
             self._tree.select_keys(),
             require_safe(stage, steps, name),
             rows.has_whole_groups and len(sets) == 1,
+            materializes_rows=stage.dialect == "postgres"
+            and bool(condition)
+            and not self._is_narrowed,
         )
 
     def _counts_repeats(self, aggregate: Aggregate) -> bool:

@@ -132,6 +132,8 @@ class Plan(Struct, frozen=True):
     """No group has more than one of its rows."""
     spare_keys: tuple[str, ...] = ()
     """A SELECT of each `Source.spare_key` that it relies on."""
+    materializes_rows: bool = False
+    """If not, Postgres splits the stage's grouping among workers, and groups each row twice."""
 
 
 def relation(index: int) -> str:

@@ -71,6 +71,7 @@ def sql_uses(sql: str, dialect: str, lookup: Lookup) -> tuple[Relation, set[Use]
             schema=MappingSchema(dict(schema), dialect=dialect, normalize=False),
             validate_qualify_columns=False,
             allow_partial_qualification=True,
+            quote_identifiers=False,
         )
         tracer = _Tracer(traverse_scope(tree), tables)
         result, named = tracer.relation(tree), tracer.written()

@@ -203,7 +203,7 @@ def _without_stars(tree: exp.Query, wanted: Sequence[exp.Column]) -> exp.Query:
     return tree
 
 
-@lru_cache(4)
+@lru_cache(16)  # Each thread works on a few texts at a time.
 def tokens_of(sql: str, dialect: str) -> list[Token]:
     return _dialect(dialect).tokenize(sql)
 

@@ -356,3 +356,12 @@ def test_each_connection_is_served_by_its_own_resource(shop):
     assert {"here", "there"} & set(shop.tables()) == {"here"}
     with lake.get_connection() as connection:
         assert connection.execute("FROM there").fetchall() == [(7,)]
+
+
+def test_column_lineage_follows_a_sql_blocks_unqualified_columns(shop):
+    sql = "SELECT name, amount FROM orders JOIN users ON users.id = user_id"
+    run = shop.run(shop.load(f'query: q is duckdb.sql("{sql}") -> {{ select: * }}'))
+    assert run.metadata("m/q")["dagster/column_lineage"].deps_by_column == {
+        "name": [dg.TableColumnDep(dg.AssetKey("users"), "name")],
+        "amount": [dg.TableColumnDep(dg.AssetKey("orders"), "amount")],
+    }

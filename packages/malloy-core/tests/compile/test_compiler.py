@@ -77,7 +77,7 @@ def test_sql_blocks_are_traced_only_on_request_or_for_a_watermark(load, compiler
         query: incremental is block -> { select: d }
     """)
     names, traced = project.modules["m.malloy"].names, {"d": {("orders", "placed")}}
-    quick = compiler_for(project, traces_sql=False)
+    quick = compiler_for(project, traces_sql=lambda node: False)
     assert origins(quick.compile(names["plain"])) == {"d": set()}
     assert origins(quick.compile(names["incremental"])) == traced
     # The SQL is in the cache by now, without its lineage.

@@ -16,8 +16,6 @@ from dagster import (
     TableSchema,
 )
 
-from dagster_malloy.engine.building.column_lineage import direct_sources
-from dagster_malloy.engine.models import ModelGraph
 from dagster_malloy.engine.options import RunOptions
 from dagster_malloy.engine.progress import counted, describe_error, optional_detail
 from dagster_malloy.engine.results import CheckResult, ModelResult
@@ -53,7 +51,7 @@ def sql_block(sql: str, limit: int = _MAX_SQL_CHARACTERS) -> MetadataValue[Any]:
     return MetadataValue.md(code_block(text, "sql"))
 
 
-def describe(graph: ModelGraph, result: ModelResult, preview_rows: int) -> Described:
+def describe(result: ModelResult, preview_rows: int) -> Described:
     """Return a materialization's metadata. The rows are published, so this never raises."""
     described = Described(_of_build(result))
     shared = described.shared
@@ -73,7 +71,7 @@ def describe(graph: ModelGraph, result: ModelResult, preview_rows: int) -> Descr
         shared["preview"] = MetadataValue.md("Each partition has its own preview.")
     if result.model.role == "notebook":
         shared["report"] = MetadataValue.md(render_report(result.report))
-    add(shared, "column lineage", _of_columns, graph, result)
+    add(shared, "column lineage", _of_columns, result)
     # Dagster repeats this in the event of each partition, and a range's SQL has a part for each.
     limit = max(_MAX_SQL_CHARACTERS // max(len(result.partitions), 1), _MIN_SQL_CHARACTERS)
     for name, sql in (("compiled_sql", result.sql), ("ddl", result.ddl)):
@@ -155,7 +153,7 @@ def _of_sample(result: ModelResult, sample: Sample, preview_rows: int, which: st
     return found
 
 
-def _of_columns(graph: ModelGraph, result: ModelResult) -> Metadata:
+def _of_columns(result: ModelResult) -> Metadata:
     """The columns' types and docs, and the upstream columns that each is computed from."""
     if not result.fields:
         return {}
@@ -168,7 +166,7 @@ def _of_columns(graph: ModelGraph, result: ModelResult) -> Metadata:
 
     deps = {
         name: [TableColumnDep(AssetKey(key), column) for key, column in columns]
-        for name, columns in direct_sources(graph, result.fields).items()
+        for name, columns in result.direct_columns.items()
     }
     found: Metadata = {"dagster/column_schema": TableSchema(schema)}
     if deps:

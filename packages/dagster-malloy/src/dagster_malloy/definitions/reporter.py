@@ -114,7 +114,7 @@ class Reporter:
 
     def _materialization(self, result: results.ModelResult) -> MaterializeResult[Any]:
         key = AssetKey(result.model.key)
-        described = metadata.describe(self._load.graph, result, self._options.preview_rows)
+        described = metadata.describe(result, self._options.preview_rows)
         self._lines += [f"{result.model.label}: {note}" for note in described.notes]
         for partition, values in {} if is_direct_call(self._context) else described.each.items():
             self._context.add_asset_metadata(values, key, partition)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any, Literal
 
-from dagster_malloy.engine.models import Check, Model
+from dagster_malloy.engine.models import Check, Key, Model
 from dagster_malloy.rendering.reports import NotRun, Prose, Result
 from dagster_malloy_warehouses.build.strategies.base import Decision
 from dagster_malloy_warehouses.build.strategies.watermark import Watermark
@@ -60,8 +60,9 @@ class ModelResult:
     """Equal for two materializations only if their rows are. Empty if nothing is stored."""
     skipped: bool = False
     """Its table was proved to be up to date, and was left as it is."""
+    direct_columns: Mapping[str, Sequence[tuple[Key, str]]] = field(default_factory=dict)
     raw_columns: Mapping[str, Sequence[tuple[str, str, str]]] = field(default_factory=dict)
-    """What `column_lineage.raw_sources` gives, if the run was asked for it."""
+    """These two are what `column_lineage` gives, if the run was asked for it."""
     notes: tuple[str, ...] = ()
     """Lines for the log."""
 

@@ -82,15 +82,15 @@ class Compiler:
         catalog: Catalog,
         data_files: DataFiles,
         describe_ahead: Callable[[str, list[str]], None] = lambda connection, paths: None,
-        traces_sql: bool = True,
+        traces_sql: Callable[[Node], bool] = lambda node: True,
         planning: Policy = planning_of,
         fetch_anew: Callable[[str, str], Sequence[Any]] | None = None,
         may_vary: MayVary = lambda connection, tables, functions: True,
     ) -> None:
         """`describe_ahead` is told which tables of a connection the catalog will be asked about.
 
-        `traces_sql` follows columns through SQL blocks, which is slow. `planning` says which
-        queries the planner may rewrite. `fetch_anew` is for a catalog whose `fetch_row` remembers.
+        `traces_sql` says whose columns to follow through SQL blocks, which is slow, and `planning`
+        which queries the planner may rewrite. `fetch_anew` is for a `fetch_row` that remembers.
         """
         fetch_anew = fetch_anew or catalog.fetch_row
         self._confirmer = Confirmer(catalog.dialect, catalog.describe_query, fetch_anew, may_vary)
@@ -283,12 +283,12 @@ class Compiler:
         if method == "uses":
             return statement_uses(program, described(program, node, describe), describe)
         is_model = node.definition.kind == "query" and not node.definition.options.check
-        traces = is_model and self._traces_sql
+        traces = is_model and self._traces_sql(node)
         return compile_sql(program, node, describe, traces, tagged or None)
 
     def _traces(self, node: Node) -> bool:
         """An incremental table must know which columns its watermark comes from."""
-        return self._traces_sql or bool(node.definition.options.watermark)
+        return self._traces_sql(node) or bool(node.definition.options.watermark)
 
     def _planning_of(self, node: Node, program: Program) -> Planning | None:
         """`optimize=false` holds wherever the query that has it is computed."""

@@ -1,6 +1,7 @@
 """Follows a model's columns and rows through the stored models beneath it, to the raw columns."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import chain
 
 from dagster_malloy.engine.column_uses import Reference, reference, through, uses_of
@@ -19,16 +20,20 @@ ColumnRef = tuple[Key, str]
 ColumnSources = Mapping[str, Sequence[ColumnRef]]
 
 
-def direct_sources(graph: ModelGraph, fields: Iterable[Field]) -> ColumnSources:
+def direct_sources(context: Context, model: Model, fields: Sequence[Field]) -> ColumnSources:
     """Return the columns of tables and stored queries that each field is computed from."""
+    direct = _direct(context, model, fields)
 
-    def column(origin: Origin) -> ColumnRef:
-        if origin.definition:
-            return graph.by_node[origin.definition].key, origin.column
-        table = graph.lineage.table(origin.connection, redact(origin.table))
-        return graph.table_key(table), origin.column
+    def columns(name: str) -> Iterator[ColumnRef]:
+        for _, owner, column in direct.get(name, ()):
+            if not column:
+                continue
+            if isinstance(owner, Table):
+                yield context.graph.table_key(_redacted(context.graph, owner)), column
+            elif _stored(context, owner) and owner != model.key:
+                yield owner, column
 
-    return {f.name: list(dict.fromkeys(map(column, f.origins))) for f in fields if f.origins}
+    return {f.name: found for f in fields if (found := list(dict.fromkeys(columns(f.name))))}
 
 
 def raw_sources(
@@ -38,15 +43,9 @@ def raw_sources(
 
     Under the empty name are those that decide its rows.
     """
-    if not fields:
-        return {}
     graph = context.graph
     known = context.findings.once(raw_sources, dict[Key, dict[str, set[RawColumn]]])
-    direct = {model.key: _direct(context, model, fields)}
-
-    def stored(owner: Key | Table) -> Model | None:
-        found = None if isinstance(owner, Table) else graph.models.get(owner)
-        return found if found and context.resolver.is_stored(found) else None
+    direct, stored = {model.key: _direct(context, model, fields)}, partial(_stored, context)
 
     def unknown_inputs(key: Key) -> list[Key]:
         if key not in direct:
@@ -57,7 +56,7 @@ def raw_sources(
 
     def raw(reader: Model, how: How, owner: Key | Table, column: str) -> Iterable[RawColumn]:
         if isinstance(owner, Table):
-            table = graph.lineage.table(owner.connection, redact(owner.path))
+            table = _redacted(graph, owner)
             file = reader.tags.into and table.name.file
             return [(how, file or key_text(graph.table_key(table)), column)]
         if not (upstream := stored(owner)) or upstream.key == reader.key:
@@ -78,13 +77,23 @@ def raw_sources(
     return {name: sorted(found.get(name.casefold(), ())) for name in names}
 
 
+def _stored(context: Context, owner: Key | Table) -> Model | None:
+    found = None if isinstance(owner, Table) else context.graph.models.get(owner)
+    return found if found and context.resolver.is_stored(found) else None
+
+
+def _redacted(graph: ModelGraph, table: Table) -> Table:
+    return graph.lineage.table(table.connection, redact(table.path))
+
+
 def _direct(
     context: Context, model: Model, fields: Sequence[Field] | None = None
 ) -> dict[str, list[Reference]]:
     def as_use(origin: Origin) -> Use:
         return Use("value", origin.table, origin.connection, origin.definition, origin.column)
 
-    if context.runner.uses_cli(model.node):  # The database must be left for malloy-cli to open.
+    # The database must be left for malloy-cli to open, and a source need not be compiled twice.
+    if context.runner.uses_cli(model.node) or (model.role == "source" and fields):
         fields = context.any_partition(model).fields if fields is None else fields
         uses = Uses({field.name: tuple(map(as_use, field.origins)) for field in fields})
     else:

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
-from dagster_malloy.engine.building.column_lineage import raw_sources
+from dagster_malloy.engine.building.column_lineage import direct_sources, raw_sources
 from dagster_malloy.engine.building.notebooks import notebook_report
 from dagster_malloy.engine.building.previews import query_result, with_samples
 from dagster_malloy.engine.building.tables import build_table
@@ -37,8 +37,8 @@ def materialize(
             result = _compute(context, model)
             result = result if audit.run() else None
     result = result and _with_environment(context.resolver, result)
-    if result and context.options.traces_columns and model.role != "source":
-        result = _with_raw_columns(context, result)
+    if result and context.options.traces_columns and result.fields:
+        result = _with_column_lineage(context, result)
     return result and replace(result, seconds=time.perf_counter() - started)
 
 
@@ -66,10 +66,12 @@ def _explaining_outdated_upstream(context: Context, model: Model) -> Iterator[No
         raise
 
 
-def _with_raw_columns(context: Context, result: ModelResult) -> ModelResult:
-    notes = list(result.notes)
+def _with_column_lineage(context: Context, result: ModelResult) -> ModelResult:
+    notes, model, fields = list(result.notes), result.model, result.fields
     with optional_detail("column lineage to the raw tables", notes, context.options.wording):
-        result = replace(result, raw_columns=raw_sources(context, result.model, result.fields))
+        result = replace(result, direct_columns=direct_sources(context, model, fields))
+        if model.role != "source":
+            result = replace(result, raw_columns=raw_sources(context, model, fields))
     return replace(result, notes=tuple(notes))
 
 

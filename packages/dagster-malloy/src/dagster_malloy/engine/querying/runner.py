@@ -43,7 +43,10 @@ class QueryRunner:
             connections,
             data_files,
             connections.describe_ahead,
-            options.traces_columns,
+            # Other models get their column lineage from `Compiler.uses`.
+            lambda node: (
+                options.traces_columns and (node.definition.kind == "source" or self.uses_cli(node))
+            ),
             # malloy-cli writes its own SQL.
             lambda node, linked: None if self.uses_cli(node) else planning(node, linked),
             connections.fetch_anew,

@@ -33,8 +33,8 @@ def pytest_generate_tests(metafunc):
     if "database" in metafunc.fixturenames:
         only = metafunc.definition.get_closest_marker("databases")
         names = [name for name in NAMES if not only or name in only.args]
-        # By default, a test that is for every database runs only on DuckDB.
-        slow = SLOW if only else (*SLOW, "postgres")
+        # By default, a test that can run on DuckDB runs only there.
+        slow = (*SLOW, "postgres") if "duckdb" in names else SLOW
         cases = [pytest.param(name, marks=[pytest.mark.slow] * (name in slow)) for name in names]
         metafunc.parametrize("database", cases, indirect=True)
 

@@ -27,6 +27,8 @@ import polars as pl
 from dagster_duckdb import DuckDBResource
 from dagster_malloy import MalloyResource, load_malloy_assets
 
+pytestmark = pytest.mark.slow
+
 here, mode = Path(__file__).parent, {mode!r}
 warehouse = DuckDBResource(database=str(here / "w.duckdb"))
 

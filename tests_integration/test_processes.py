@@ -15,6 +15,8 @@ import pytest
 
 from tests_integration.databases.trino import wait_for_write
 
+pytestmark = pytest.mark.slow
+
 FAKE_CLI = Path(__file__).parents[1] / "packages/dagster-malloy/tests/engine/fake_malloy_cli.py"
 KILLS = int(os.environ.get("MALLOY_TEST_KILLS", "3"))
 
@@ -26,8 +28,6 @@ import dagster as dg
 import polars as pl
 from dagster_duckdb import DuckDBResource
 from dagster_malloy import MalloyResource, load_malloy_assets
-
-pytestmark = pytest.mark.slow
 
 here, mode = Path(__file__).parent, {mode!r}
 warehouse = DuckDBResource(database=str(here / "w.duckdb"))

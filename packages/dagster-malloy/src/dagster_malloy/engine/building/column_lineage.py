@@ -1,6 +1,7 @@
 """Follows a model's columns and rows through the stored models beneath it, to the raw columns."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 
@@ -8,6 +9,7 @@ from dagster_malloy.engine.column_uses import Reference, reference, through, use
 from dagster_malloy.engine.context import Context
 from dagster_malloy.engine.lineage import Table
 from dagster_malloy.engine.models import Key, Model, ModelGraph, key_text
+from dagster_malloy.engine.results import ModelResult
 from malloy_core.compile.types import Field, Origin
 from malloy_core.compile.uses import How, Use, Uses
 from malloy_core.project.graph import in_order
@@ -18,11 +20,23 @@ RawColumn = tuple[How, str, str]
 ColumnRef = tuple[Key, str]
 """A column of an asset."""
 ColumnSources = Mapping[str, Sequence[ColumnRef]]
+_Direct = dict[str, list[Reference]]
 
 
-def direct_sources(context: Context, model: Model, fields: Sequence[Field]) -> ColumnSources:
-    """Return the columns of tables and stored queries that each field is computed from."""
+def with_lineage(context: Context, result: ModelResult) -> ModelResult:
+    """Add to a result where its columns come from."""
+    model, fields = result.model, result.fields
     direct = _direct(context, model, fields)
+    result = replace(result, direct_columns=_direct_sources(context, model, fields, direct))
+    if model.role == "source":
+        return result
+    return replace(result, raw_columns=_raw_sources(context, model, fields, direct))
+
+
+def _direct_sources(
+    context: Context, model: Model, fields: Sequence[Field], direct: _Direct
+) -> ColumnSources:
+    """Return the columns of tables and stored queries that each field is computed from."""
 
     def columns(name: str) -> Iterator[ColumnRef]:
         for _, owner, column in direct.get(name, ()):
@@ -36,16 +50,16 @@ def direct_sources(context: Context, model: Model, fields: Sequence[Field]) -> C
     return {f.name: found for f in fields if (found := list(dict.fromkeys(columns(f.name))))}
 
 
-def raw_sources(
-    context: Context, model: Model, fields: Sequence[Field]
+def _raw_sources(
+    context: Context, model: Model, fields: Sequence[Field], own: _Direct
 ) -> Mapping[str, Sequence[RawColumn]]:
     """Return the columns, of seeds and of tables that no model builds, behind each of a model's.
 
     Under the empty name are those that decide its rows.
     """
     graph = context.graph
-    known = context.findings.once(raw_sources, dict[Key, dict[str, set[RawColumn]]])
-    direct, stored = {model.key: _direct(context, model, fields)}, partial(_stored, context)
+    known = context.findings.once(_raw_sources, dict[Key, dict[str, set[RawColumn]]])
+    direct, stored = {model.key: own}, partial(_stored, context)
 
     def unknown_inputs(key: Key) -> list[Key]:
         if key not in direct:
@@ -86,9 +100,7 @@ def _redacted(graph: ModelGraph, table: Table) -> Table:
     return graph.lineage.table(table.connection, redact(table.path))
 
 
-def _direct(
-    context: Context, model: Model, fields: Sequence[Field] | None = None
-) -> dict[str, list[Reference]]:
+def _direct(context: Context, model: Model, fields: Sequence[Field] | None = None) -> _Direct:
     def as_use(origin: Origin) -> Use:
         return Use("value", origin.table, origin.connection, origin.definition, origin.column)
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
-from dagster_malloy.engine.building.column_lineage import direct_sources, raw_sources
+from dagster_malloy.engine.building.column_lineage import with_lineage
 from dagster_malloy.engine.building.notebooks import notebook_report
 from dagster_malloy.engine.building.previews import query_result, with_samples
 from dagster_malloy.engine.building.tables import build_table
@@ -67,11 +67,9 @@ def _explaining_outdated_upstream(context: Context, model: Model) -> Iterator[No
 
 
 def _with_column_lineage(context: Context, result: ModelResult) -> ModelResult:
-    notes, model, fields = list(result.notes), result.model, result.fields
+    notes = list(result.notes)
     with optional_detail("column lineage to the raw tables", notes, context.options.wording):
-        result = replace(result, direct_columns=direct_sources(context, model, fields))
-        if model.role != "source":
-            result = replace(result, raw_columns=raw_sources(context, model, fields))
+        result = with_lineage(context, result)
     return replace(result, notes=tuple(notes))
 
 

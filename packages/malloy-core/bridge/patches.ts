@@ -130,3 +130,18 @@ export function replaceIn(
   }
   return sql.replace(pattern, typeof replacement === "string" ? () => replacement : replacement);
 }
+
+/** Run `work`, and edit the SQL of each stage that it adds. */
+export function editingStages<Result>(
+  stages: { addStage(sql: string): string },
+  edit: (sql: string) => string,
+  work: () => Result,
+) {
+  const { addStage } = stages;
+  stages.addStage = (sql) => addStage.call(stages, edit(sql));
+  try {
+    return work();
+  } finally {
+    stages.addStage = addStage;
+  }
+}

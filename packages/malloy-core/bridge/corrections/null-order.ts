@@ -4,7 +4,7 @@
 import { Dialect } from "@malloydata/malloy";
 import { type ir, QueryQuery } from "../internals.ts";
 import { columnName, type Level, levelsIn, measureOf } from "../levels/measures.ts";
-import { correction } from "../patches.ts";
+import { correction, editingStages } from "../patches.ts";
 
 const { amends, patch } = correction("null-order");
 
@@ -70,9 +70,6 @@ patch(QueryQuery, "generateSQLHavingLimit", function (dropGroups, stages, first)
       (sql, term) => sql.replace(term, () => withNullsLast(dialect, [term]).join(",")),
       order,
     );
-  const { addStage } = stages;
-  stages.addStage = (sql: string) => addStage.call(stages, sql.replace(NUMBERING, keyed));
-  const stage = dropGroups(stages, first);
-  stages.addStage = addStage;
-  return stage;
+  const edit = (sql: string) => sql.replace(NUMBERING, keyed);
+  return editingStages(stages, edit, () => dropGroups(stages, first));
 });

@@ -3,6 +3,7 @@
 import { expressionIsAnalytic } from "@malloydata/malloy";
 import type { QueryQuery } from "../internals.ts";
 import { expressionTypeOf, type Level, levelsIn } from "../levels/measures.ts";
+import { editingStages } from "../patches.ts";
 
 /** A `having:` lengthens the partition, and so its nest keeps a sort of its own. */
 const WINDOW =
@@ -23,11 +24,6 @@ export function shareSorts(stage: QueryQuery) {
     level.fieldNames(({ f }) => expressionIsAnalytic(expressionTypeOf(f))).length > 0;
   if (levelsIn(stage.rootResult).some(hasWindows)) return;
   const dropGroups = stage.generateSQLHavingLimit.bind(stage);
-  stage.generateSQLHavingLimit = (stages, first) => {
-    const { addStage } = stages;
-    stages.addStage = (sql: string) => addStage.call(stages, withOneSort(sql));
-    const last = dropGroups(stages, first);
-    stages.addStage = addStage;
-    return last;
-  };
+  stage.generateSQLHavingLimit = (stages, first) =>
+    editingStages(stages, withOneSort, () => dropGroups(stages, first));
 }

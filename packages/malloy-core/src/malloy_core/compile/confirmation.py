@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from malloy_core.compile.bindings import Bindings
@@ -36,8 +36,7 @@ def _or_malloys_sql() -> Iterator[None]:
         _log.info("A query keeps Malloy's SQL, since its plan cannot be confirmed: %s", error)
 
 
-@dataclass(frozen=True)
-class Confirmer:
+class Confirmer(Struct, frozen=True):
     """The questions that plans have for the databases. Each takes a connection's name first."""
 
     dialect: Callable[[str], str]

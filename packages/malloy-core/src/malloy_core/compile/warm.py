@@ -7,7 +7,8 @@ serves every project, database and edit.
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from malloy_core.compile.compiler import Compiler
 from malloy_core.compile.translator import Translator
@@ -17,8 +18,7 @@ MAX_USES = 256
 """Each edit and each value of a given leaves units behind, so a translator is then replaced."""
 
 
-@dataclass
-class _Shared:
+class _Shared(Struct):
     translator: Translator
     uses: int = 0
     users: int = 0

@@ -13,7 +13,8 @@ reduced. Its rows are joined apart from the other branches, and go straight into
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from malloy_core.planner.joins import Sources, reads_of
 from malloy_core.planner.partials import Partial

@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from malloy_core.planner.plans import plan_stage
@@ -16,8 +16,7 @@ _log = logging.getLogger(__name__)
 Planner = Callable[[Stage], Plan]
 
 
-@dataclass(frozen=True)
-class Candidate:
+class Candidate(Struct, frozen=True):
     """A plan for some stages, by their ids. For `is_broad`, see `Planned`."""
 
     plans: dict[str, Plan]

@@ -1,15 +1,15 @@
 """A stage's joins as a tree, and what follows from their keys."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from malloy_core.planner.stages import Source, Term, UnplannableError, relation
 
 Sources = frozenset[int]
 
 
-@dataclass(frozen=True)
-class Join:
+class Join(Struct, frozen=True):
     """A left join on equal keys. It has a row only where its parent has one."""
 
     source: Source

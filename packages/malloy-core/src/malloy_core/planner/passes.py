@@ -1,7 +1,8 @@
 """One pass over a stage's joins: what it computes, and which of the joins are branches."""
 
 import re
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from malloy_core.planner.joins import JoinTree, Sources, reads_of
 from malloy_core.planner.partials import Partial
@@ -11,8 +12,7 @@ from malloy_core.planner.stages import Term
 _MAY_FILTER = re.compile(r"\b(where|having|qualify|limit|top|fetch|join)\b", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Pass:
+class Pass(Struct, frozen=True):
     """What one pass computes, and from which rows."""
 
     tree: JoinTree

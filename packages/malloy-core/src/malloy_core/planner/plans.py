@@ -2,9 +2,8 @@
 
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from dataclasses import replace
 
-import msgspec
+from msgspec.structs import replace
 
 from malloy_core.planner.branches import ANY_ROW, rows_of
 from malloy_core.planner.hazards import require_safe
@@ -121,7 +120,7 @@ class _Planner:
         if not has_windows or len(own) == len(self._grouped_by(range(self._stage.group_sets))):
             return merged
         keys = ", ".join(self._column(each, has_windows) for each in own)
-        return msgspec.structs.replace(merged, window=f"OVER ({keys and 'PARTITION BY '}{keys})")
+        return replace(merged, window=f"OVER ({keys and 'PARTITION BY '}{keys})")
 
     def _determines(self, aggregate: Aggregate, terms: Iterable[Term]) -> bool:
         return reads_of(terms) <= self._tree.determined_by(aggregate.source or 0)

@@ -1,14 +1,15 @@
 """The SELECTs of a plan. Each has keys to group or join by, and partial results."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from malloy_core.planner.partials import Partial
 from malloy_core.planner.stages import Term, relation
 
 
-@dataclass(frozen=True)
-class Select:
+class Select(Struct, frozen=True):
     """A SELECT that may still gain joins and a grouping, unless it is grouped."""
 
     keys: dict[str, str]

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from dagster_malloy_warehouses import Adapter
@@ -40,8 +40,7 @@ def _remembering() -> Once:
     )
 
 
-@dataclass(frozen=True)
-class Evidence:
+class Evidence(Struct, frozen=True):
     """What a run knows of keys. By default, it is nothing but what the database says now."""
 
     proofs: Callable[[Claim], Iterable[Proof]] = lambda claim: ()

@@ -1,7 +1,8 @@
 """Refuses to build a table from a `join_one` that matches twice, or a false `primary_key`."""
 
 import re
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from dagster_malloy.engine.building.claims import statements
 from dagster_malloy.engine.building.strategies.incremental import givens_of, start_of
@@ -62,8 +63,7 @@ def verify_claims(
                 raise MalloyError(_message(claim, owner, found))
 
 
-@dataclass(frozen=True)
-class _RunRows:
+class _RunRows(Struct, frozen=True):
     """The rows of its query's result that a build stores: all, the latest, or some partitions."""
 
     adapter: Adapter

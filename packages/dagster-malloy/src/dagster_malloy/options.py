@@ -51,7 +51,7 @@ class LoadOptions(GraphOptions):
         return super().builds_tables
 
     @cached_property
-    def given_databases(self) -> GivenDatabases:
+    def given_databases(self) -> GivenDatabases:  # type: ignore[override]
         if self.db_resource_key or self.execution_mode == "cli":
             return {}
         return find_settings(self.project.path if self.project else self.path or "").databases()

@@ -123,17 +123,15 @@ class MalloyProject(ModelFiles):
         Example:
             measures = [each.name for each in project.describe("orders") if each.kind == "measure"]
         """
-        from dagster_malloy.engine.questions import descriptions
+        from dagster_malloy.engine.questions.descriptions import describe_source, list_sources
         from dagster_malloy.engine.questions.folders import call_on
+        from dagster_malloy.engine.questions.lookup import find_described
 
         with self._opened(database, environment) as graph:
             if name is None:
-                return descriptions.list_sources([graph])
-            _, node, joins = descriptions.find_described([graph], name)
-            options = _options(givens)
-            return call_on(
-                graph, node, options, lambda c: descriptions.describe_source(c, node, joins)
-            )
+                return list_sources([graph])
+            _, node, joins = find_described([graph], name)
+            return call_on(graph, node, _options(givens), lambda c: describe_source(c, node, joins))
 
     def _ask(
         self,
@@ -156,9 +154,12 @@ class MalloyProject(ModelFiles):
         from dagster_malloy.engine.questions.folders import open_folder
 
         with worded(_WORDING), ExitStack() as stack:
-            if isinstance(database, Mapping):
-                database = {name: _ready(each, stack) for name, each in database.items()}
-            yield open_folder(self, _ready(database, stack), environment)
+            # Only a caller that has imported Dagster can have one of its resources.
+            if "dagster" in sys.modules:
+                from dagster_malloy.resource import with_variables_read
+
+                database = with_variables_read(database, stack)
+            yield open_folder(self, database, environment)
 
 
 def _options(givens: Mapping[str, Any] | None, max_age: timedelta | None = None) -> RunOptions:
@@ -167,12 +168,3 @@ def _options(givens: Mapping[str, Any] | None, max_age: timedelta | None = None)
     if not (max_age is None or (isinstance(max_age, timedelta) and max_age >= timedelta(0))):
         raise ConfigError(f"max_age must be an age, such as timedelta(days=1), not {max_age!r}.")
     return RunOptions(givens=dict(givens or {}), max_age=max_age, wording=_WORDING)
-
-
-def _ready(database: object, stack: ExitStack) -> object:
-    """Only a caller that has imported Dagster can have one of its resources."""
-    if "dagster" not in sys.modules:
-        return database
-    from dagster_malloy.resource import with_variables_read
-
-    return with_variables_read(database, stack)

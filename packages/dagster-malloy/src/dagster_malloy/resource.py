@@ -171,6 +171,8 @@ class MalloyResource(ConfigurableResource):  # type: ignore[type-arg]
 
 def with_variables_read(database: object, stack: ExitStack) -> object:
     """Outside a run, a resource's EnvVars are unread. Dagster takes half a second to read them."""
+    if isinstance(database, Mapping):
+        return {name: with_variables_read(each, stack) for name, each in database.items()}
     if isinstance(database, ConfigurableResource) and _has_variables(vars(database)):
         return stack.enter_context(initialized(database))
     return database

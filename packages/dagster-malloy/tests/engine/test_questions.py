@@ -307,3 +307,13 @@ def test_questions_that_always_overlap_leave_a_gap(tmp_path, monkeypatch):
     started = time.monotonic()
     with turns.turn_at(tmp_path):
         assert time.monotonic() - started >= 0.05 + turns.GAP_SECONDS
+
+
+def test_a_dotenv_value_is_made_from_the_shells_variables_first(shop, project, monkeypatch):
+    (shop.folder / "pyproject.toml").unlink()
+    (shop.folder / ".env").write_text("STEM=other\nSHOP=${STEM}.duckdb\n")
+    config = {"connections": {"duckdb": {"is": "duckdb", "databasePath": {"env": "SHOP"}}}}
+    (shop.folder / "malloy-config.json").write_text(json.dumps(config))
+    monkeypatch.setenv("STEM", "shop")
+    assert main(["show", str(shop.models), "--query", TOTAL]) == 0
+    assert project.query(TOTAL).item() == 35

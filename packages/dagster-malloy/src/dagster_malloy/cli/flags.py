@@ -2,12 +2,11 @@
 
 import argparse
 import json
-from dataclasses import fields
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from dagster_malloy.engine.options import TABLE_OPTIONS, GraphOptions
+from dagster_malloy.engine.project_settings import ProjectSettings
 from dagster_malloy_warehouses.build.repairs import Since, parse_since
 from dagster_malloy_warehouses.registry import url_kinds
 from malloy_core.errors import ConfigError
@@ -177,17 +176,7 @@ def require_fitting(arguments: argparse.Namespace) -> None:
         )
 
 
-def graph_options(values: dict[str, Any]) -> dict[str, Any]:
-    """Return those of some flags or settings that are `GraphOptions`, and are set."""
-    return {f.name: values[f.name] for f in fields(GraphOptions) if values.get(f.name) is not None}
-
-
 def folder_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the `GraphOptions` of DIR: the flags, or else the project's settings."""
-    values = graph_options(arguments.settings.options(arguments.path))
-    given = graph_options(vars(arguments))
-    if (values | given).get("execution_mode") in ("dataframe", "cli"):
-        values = {name: value for name, value in values.items() if name not in TABLE_OPTIONS}
-    elif arguments.settings.values or "database" in arguments:
-        values["execution_mode"] = "warehouse"
-    return values | given
+    settings: ProjectSettings = arguments.settings
+    return settings.folder_options(arguments.path, vars(arguments))

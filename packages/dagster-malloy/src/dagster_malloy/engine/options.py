@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, cast, get_args
 
 from dagster_malloy.engine.model_files import ModelFiles
 from dagster_malloy_warehouses.build.repairs import Since
@@ -134,6 +134,10 @@ class GraphOptions:
     """Whether the environment was named, rather than left to be production by default."""
     stands_alone = False
     """Whether the loads of the files that it only imports cannot be known, as with DIR."""
+    given_databases = cast("GivenDatabases", {})
+    """The databases of `--database`, or of the project's settings."""
+    dotenv = cast("Mapping[str, str]", {})
+    """The variables of `.env`, for a front end that must not put them in the process's."""
     _to_build_tables = 'Give the load a database and execution_mode="warehouse"'
 
     def __post_init__(self) -> None:
@@ -161,16 +165,6 @@ class GraphOptions:
     def builds_tables(self) -> bool:
         """Whether queries become tables and views, rather than DataFrames."""
         return self.execution_mode == "warehouse"
-
-    @property
-    def given_databases(self) -> GivenDatabases:
-        """The databases of `--database`, or of the project's settings."""
-        return {}
-
-    @property
-    def dotenv(self) -> Mapping[str, str]:
-        """The variables of `.env`, for a front end that must not put them in the process's."""
-        return {}
 
     def database(self, connection: str, config: Config) -> Database:
         """Return the database that serves a connection."""
@@ -201,17 +195,9 @@ class GraphOptions:
 class FolderOptions(GraphOptions):
     """The options of a folder that is opened without Dagster."""
 
-    given: GivenDatabases = field(default_factory=dict)
-    variables: Mapping[str, str] = field(default_factory=dict, repr=False)
+    given_databases: GivenDatabases = field(default_factory=dict)
+    dotenv: Mapping[str, str] = field(default_factory=dict, repr=False)
     stands_alone = True
-
-    @property
-    def given_databases(self) -> GivenDatabases:
-        return self.given
-
-    @property
-    def dotenv(self) -> Mapping[str, str]:
-        return self.variables
 
 
 class TimeWindow(NamedTuple):

@@ -2,15 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from dagster_malloy.engine.options import PATH_OPTIONS, GraphOptions
+from dagster_malloy.engine.options import PATH_OPTIONS, TABLE_OPTIONS, GraphOptions
 from dagster_malloy_warehouses import DuckDBSettings
 from dagster_malloy_warehouses.registry import settings_from_url, url_kinds
 from malloy_core.errors import ConfigError, suggestion
@@ -53,6 +52,13 @@ class ProjectSettings:
             left_out.add("environment")
         return {name: value for name, value in self.values.items() if name not in left_out}
 
+    def folder_options(self, path: str | Path, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the `GraphOptions` of a folder that is opened without Dagster. `given` wins."""
+        values, given = graph_options(self.options(path)), graph_options(given)
+        if (values | given).get("execution_mode") in ("dataframe", "cli"):
+            return {name: values[name] for name in values if name not in TABLE_OPTIONS} | given
+        return values | {"execution_mode": "warehouse"} | given
+
     def databases(self) -> dict[str | None, object]:
         """Return the databases by connection name, or under None the one for all connections."""
         given, found = self.values.get("database", {}), dict[str | None, object]()
@@ -62,6 +68,11 @@ class ProjectSettings:
             if text.startswith(":memory:"):
                 raise ConfigError(f"{self.file}: `database` is in memory. Name a file.")
         return found
+
+
+def graph_options(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of some flags or settings that are `GraphOptions`, and are set."""
+    return {f.name: values[f.name] for f in fields(GraphOptions) if values.get(f.name) is not None}
 
 
 def find_settings(path: str | Path) -> ProjectSettings:
@@ -94,31 +105,28 @@ def dotenv_folders(start: Path, settings: ProjectSettings) -> list[Path]:
     return list(dict.fromkeys([settings.file.parent if settings.file else nearest, here]))
 
 
-@contextmanager
-def reading_dotenv(file: Path) -> Iterator[None]:
-    """Explain why a `.env` cannot be read."""
+def read_dotenv(
+    folder: Path, current: Mapping[str, str], *, override: bool = False
+) -> dict[str, str]:
+    """Return the variables that a folder's `.env` adds to the current ones.
+
+    With `override` the file replaces current ones too, but never an environment that has been
+    named. An empty `MALLOY_ENV` names none.
+    """
+    if not (file := folder / ".env").is_file():
+        return {}
+    # With `dotenv_values`, the file would always win over the shell in a value such as `${NAME}`.
+    from dotenv.main import DotEnv
+
     try:
-        yield
+        values = DotEnv(file, encoding="utf-8-sig", override=override).dict()
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
         raise ConfigError(f"Cannot read {file}: {cause}.") from None
-
-
-def unset_variables(start: Path, settings: ProjectSettings) -> dict[str, str]:
-    """Return what `.env` would add to the process's variables. An empty `MALLOY_ENV` is unset."""
-    found: dict[str, str | None] = {}
-    for file in (folder / ".env" for folder in dotenv_folders(start, settings)):
-        if file.is_file():
-            from dotenv import dotenv_values
-
-            with reading_dotenv(file):
-                values = dotenv_values(file, encoding="utf-8-sig")
-            found = values | {k: v for k, v in found.items() if v or k != "MALLOY_ENV"}
-    return {
-        name: value
-        for name, value in found.items()
-        if value is not None and (name not in os.environ or name == "MALLOY_ENV")
-    }
+    kept = set(() if override else current) - {"MALLOY_ENV"}
+    if current.get("MALLOY_ENV"):
+        kept.add("MALLOY_ENV")
+    return {name: value for name, value in values.items() if value is not None and name not in kept}
 
 
 def database_named_by(text: str, option: str, folder: Path) -> object:

@@ -17,12 +17,8 @@ from typing import Any
 from dagster_malloy.cli import flags
 from dagster_malloy.cli.output import terminal
 from dagster_malloy.cli.projects.opening import open_project
-from dagster_malloy.engine.questions.descriptions import (
-    Description,
-    describe_source,
-    find_described,
-    list_sources,
-)
+from dagster_malloy.engine.questions.descriptions import Description, describe_source, list_sources
+from dagster_malloy.engine.questions.lookup import find_described
 from malloy_core.errors import ConfigError
 from malloy_core.project.files import Scope
 

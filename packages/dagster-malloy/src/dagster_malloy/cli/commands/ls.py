@@ -36,6 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     values = flags.folder_options(arguments)
+    if not (arguments.settings.values or arguments.execution_mode):
+        del values["execution_mode"]
     if arguments.target_schema and values.get("execution_mode") != "warehouse":
         raise ConfigError("--target-schema applies to tables. Add --execution-mode warehouse.")
     options = GraphOptions(**values)

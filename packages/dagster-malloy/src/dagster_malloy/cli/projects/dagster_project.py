@@ -12,7 +12,7 @@ import dagster as dg
 
 from dagster_malloy import dagster_internals
 from dagster_malloy.cli.projects.loads import OpenLoad, OpenProject
-from dagster_malloy.cli.wording import PER_RUN, WORDING
+from dagster_malloy.cli.wording import PER_RUN
 from dagster_malloy.definitions.code_location import require_own_tables
 from dagster_malloy.definitions.load import Load, load_project
 from dagster_malloy.definitions.op import OpFunction
@@ -21,7 +21,7 @@ from dagster_malloy.engine.models import Key, key_text
 from dagster_malloy.engine.options import RunOptions
 from dagster_malloy.engine.plan import Selection
 from dagster_malloy.resource import MalloyResource
-from malloy_core.errors import ConfigError, MalloyError, Remedy, worded
+from malloy_core.errors import ConfigError, MalloyError, worded
 
 
 @contextmanager
@@ -101,8 +101,7 @@ def _resources(load: Load, known: Mapping[str, dg.ResourceDefinition]) -> Iterat
 def _opened(load: Load, resources: Mapping[str, Any]) -> OpenLoad:
     candidates = [resources.get(load.options.resource_key), *resources.values(), MalloyResource()]
     malloy = next(each for each in candidates if isinstance(each, MalloyResource))
-    own = {remedy: load.options.wording.get(remedy, remedy.value) for remedy in Remedy}
-    wording = own | {remedy: WORDING[remedy] for remedy in PER_RUN}
+    wording = {**load.options.wording, **PER_RUN}
     options = replace(load.run_options(malloy._options()), wording=wording)
 
     def reload() -> OpenLoad:

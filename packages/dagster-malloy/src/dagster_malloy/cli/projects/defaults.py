@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from dagster_malloy.cli.flags import UsageError
-from dagster_malloy.engine.project_settings import dotenv_folders, find_settings, reading_dotenv
+from dagster_malloy.engine.project_settings import dotenv_folders, find_settings, read_dotenv
 from malloy_core.project.files import read_toml
 
 
@@ -36,29 +36,18 @@ def project_defaults(arguments: argparse.Namespace) -> Iterator[None]:
 
     before = dict(os.environ)
     try:
+        if not os.environ.get("MALLOY_ENV"):
+            os.environ.pop("MALLOY_ENV", None)
         if is_dagster:  # As in Dagster's own commands, this file wins over the shell's variables.
-            _read_variables(dg_project[0] if dg_project else here, override=True)
+            root = dg_project[0] if dg_project else here
+            os.environ.update(read_dotenv(root, os.environ, override=True))
         for folder in dotenv_folders(start, settings):
-            _read_variables(folder, override=False)
+            os.environ.update(read_dotenv(folder, os.environ))
         yield
     finally:
         for name in os.environ.keys() - before.keys():
             del os.environ[name]
         os.environ.update(before)
-
-
-def _read_variables(folder: Path, *, override: bool) -> None:
-    """Read a folder's `.env`. It never replaces an environment that has been named."""
-    if not (file := folder / ".env").is_file():
-        return
-    from dotenv import load_dotenv
-
-    if not (named := os.environ.get("MALLOY_ENV")):
-        os.environ.pop("MALLOY_ENV", None)
-    with reading_dotenv(file):
-        load_dotenv(file, override=override, encoding="utf-8-sig")
-    if named:
-        os.environ["MALLOY_ENV"] = named
 
 
 def _dg_project(start: Path) -> tuple[Path, str] | None:

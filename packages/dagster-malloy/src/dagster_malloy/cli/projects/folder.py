@@ -22,7 +22,7 @@ _READ_ONLY = {"access_mode": "READ_ONLY"}
 def open_folder(arguments: argparse.Namespace, *, writes: bool, creates: bool) -> OpenProject:
     """Return the one load of DIR."""
     given = given_databases(arguments, writes=writes, creates=creates)
-    options = FolderOptions(given=given, **folder_options(arguments))
+    options = FolderOptions(given_databases=given, **folder_options(arguments))
     mode = options.execution_mode or "warehouse"
     run = RunOptions(execution_mode=mode, project_dir=arguments.project_dir, wording=WORDING)
     return OpenProject([_load(options, run, all_used=bool(arguments.database))])
@@ -56,7 +56,7 @@ def _load(options: FolderOptions, run: RunOptions, *, all_used: bool) -> OpenLoa
     graph = build_graph(Naming(options))
     used = {name for node in graph.project.nodes() for name in node.connections}
     databases = graph.given_databases()
-    for name, settings in options.given.items() if all_used else ():
+    for name, settings in options.given_databases.items() if all_used else ():
         if name and name not in used:
             hint = suggestion(name, used) or f" They use: {', '.join(sorted(used))}."
             raise ConfigError(f'--database names the connection "{name}", unused by models.{hint}')

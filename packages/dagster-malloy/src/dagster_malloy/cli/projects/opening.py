@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from dagster_malloy.cli.flags import UsageError, graph_options, require_fitting
+from dagster_malloy.cli.flags import UsageError, require_fitting
 from dagster_malloy.cli.output import terminal
 from dagster_malloy.cli.projects.destination import announce_destination
 from dagster_malloy.cli.projects.folder import open_folder
 from dagster_malloy.cli.projects.loads import OpenLoad, OpenProject
+from dagster_malloy.engine.project_settings import graph_options
 from malloy_core.compile.givens import require_declared
 
 

@@ -1,12 +1,12 @@
 """What there is to ask about: the sources, and each one's dimensions, measures, joins and views."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from dagster_malloy.engine.context import Context
 from dagster_malloy.engine.models import ModelGraph, definition_identity
-from dagster_malloy.engine.questions.lookup import find_source, unknown_source
 from dagster_malloy.engine.targets import StoredTables
 from malloy_core.compile.derived import as_source
 from malloy_core.compile.types import Field
@@ -36,21 +36,10 @@ def list_sources(graphs: Sequence[ModelGraph]) -> list[Description]:
         for node in graph.project.nodes()
         if node.definition.kind == "source"
     }
-    by_name: dict[str, int] = {}
-    for node, _ in found.values():
-        by_name[node.name] = by_name.get(node.name, 0) + 1
+    by_name = Counter(node.name for node, _ in found.values())
     names = ((n, m.label if m and by_name[n.name] > 1 else n.name) for n, m in found.values())
     listed = (Description(name, "source", "", node.definition.doc) for node, name in names)
     return sorted(listed, key=lambda each: each.name)
-
-
-def find_described(graphs: Sequence[ModelGraph], name: str) -> tuple[ModelGraph, Node, list[str]]:
-    """Return the source or query that `orders` or `orders.users` starts from, and the joins."""
-    owner, *joins = name.strip().split(".")
-    for whole, path in (name.strip(), []), (owner, joins):
-        if found := find_source(graphs, whole):
-            return *found, path
-    raise unknown_source(graphs, owner)
 
 
 def describe_source(context: Context, node: Node, joins: Sequence[str]) -> list[Description]:

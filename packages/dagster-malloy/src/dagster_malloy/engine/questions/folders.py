@@ -6,24 +6,19 @@ connection stays open.
 
 import logging
 import os
+from collections import ChainMap
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 from dagster_malloy.engine.context import Context
 from dagster_malloy.engine.model_files import ModelFiles
 from dagster_malloy.engine.models import ModelGraph
-from dagster_malloy.engine.options import (
-    TABLE_OPTIONS,
-    FolderOptions,
-    GraphOptions,
-    RunOptions,
-    database_kind,
-)
+from dagster_malloy.engine.options import FolderOptions, RunOptions, database_kind
 from dagster_malloy.engine.progress import Event, Waiting, drain
-from dagster_malloy.engine.project_settings import find_settings, unset_variables
+from dagster_malloy.engine.project_settings import dotenv_folders, find_settings, read_dotenv
 from dagster_malloy.engine.questions.databases import given_databases, local_file, to_read
 from dagster_malloy.engine.questions.graphs import kept_graph
 from dagster_malloy.engine.questions.turns import turn_at
@@ -43,13 +38,10 @@ def open_folder(files: ModelFiles, database: object, environment: str | None) ->
     """Return a folder's graph. `database` and `environment`, unless None, override its settings."""
     scope, settings = Scope.of(files.path), find_settings(files.path)
     path = scope.root / (scope.only or "")
-    variables = unset_variables(path, settings)
-    known = {each.name for each in fields(GraphOptions)}
-    values = {name: value for name, value in settings.options(path).items() if name in known}
-    if values.get("execution_mode") in ("dataframe", "cli"):
-        values = {name: value for name, value in values.items() if name not in TABLE_OPTIONS}
-    else:
-        values["execution_mode"] = "warehouse"
+    variables: dict[str, str] = {}
+    for folder in dotenv_folders(path, settings):
+        variables |= read_dotenv(folder, ChainMap(variables, os.environ))
+    values = settings.folder_options(path, {})
     default, manifest = values.pop("environment", None), values.pop("manifest_path", None)
     if environment is None:
         environment = os.environ.get("MALLOY_ENV") or variables.get("MALLOY_ENV") or default
@@ -59,7 +51,7 @@ def open_folder(files: ModelFiles, database: object, environment: str | None) ->
     project = ModelFiles(path, manifest, files.auto_recompile_if_stale)
     given = given_databases(database, settings)
     options = FolderOptions(
-        project=project, environment=environment, given=given, variables=variables, **values
+        project=project, environment=environment, given_databases=given, dotenv=variables, **values
     )
     # A graph depends on which databases are the same, and not on where they are.
     same = [

@@ -41,20 +41,18 @@ def question_in(project: Project, text: str, givens: Mapping[str, object]) -> No
     return _question([_Load(project, {})], text, givens).node
 
 
-def find_source(graphs: Sequence[ModelGraph], name: str) -> tuple[ModelGraph, Node] | None:
-    """Return the source, or else the query, that has a name or an asset key."""
-    found = _named([_Load(graph.project, graph.by_node) for graph in graphs], name)
-    if not (found := [each for each in found if each.node.definition.kind != "view"]):
-        return None
-    load, node = _only(_in_malloy(found), name)
-    return graphs[load], node
-
-
-def unknown_source(graphs: Sequence[ModelGraph], name: str) -> ConfigError:
+def find_described(graphs: Sequence[ModelGraph], name: str) -> tuple[ModelGraph, Node, list[str]]:
+    """Return the source or query that `orders` or `orders.users` starts from, and the joins."""
+    loads, kinds = [_Load(graph.project, graph.by_node) for graph in graphs], ("source", "query")
+    owner, *joins = name.strip().split(".")
+    for whole, path in (name.strip(), []), (owner, joins):
+        if found := _named(loads, whole, kinds):
+            load, node = _only(_in_malloy(found), whole)
+            return graphs[load], node, path
     nodes = (node for graph in graphs for node in graph.project.nodes())
-    known = (node.name for node in nodes if node.definition.kind in ("source", "query"))
-    hint = suggestion(name, known) or " `dagster-malloy describe` lists the sources."
-    return ConfigError(f'There is no source or query "{name}".{hint}')
+    known = (node.name for node in nodes if node.definition.kind in kinds)
+    hint = suggestion(owner, known) or " `dagster-malloy describe` lists the sources."
+    raise ConfigError(f'There is no source or query "{owner}".{hint}')
 
 
 def require_known_givens(

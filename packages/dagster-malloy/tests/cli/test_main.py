@@ -183,3 +183,4 @@ def test_a_project_with_settings_is_built_without_dagster(shop, monkeypatch):
     monkeypatch.chdir(shop.folder)
     loaded = modules_after("from dagster_malloy.cli.main import main\nmain(['build'])")
     assert ({"dagster", "dotenv"} & loaded, shop.sql("FROM total")) == (set(), [(35,)])
+    assert "dagster_malloy.rendering" not in loaded

@@ -2,9 +2,11 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from dagster import AssetCheckSpec, AssetSpec, BetaWarning, PartitionsDefinition, PreviewWarning
+from msgspec import Struct
 
 from dagster_malloy.definitions.partitions import require_partitions_agree
 from dagster_malloy.definitions.specs import TranslatedNaming
@@ -12,15 +14,16 @@ from dagster_malloy.engine.graph.builder import build_graph
 from dagster_malloy.engine.graph.seeds import stored_into
 from dagster_malloy.engine.models import Check, Key, ModelGraph
 from dagster_malloy.engine.options import RunOptions
-from dagster_malloy.engine.plan import Selection
 from dagster_malloy.options import LoadOptions
 from dagster_malloy.run_config import merged
 from malloy_core.errors import ConfigError, ModelError, Problem, Remedy
 from malloy_core.project.graph import closure_of
 
+if TYPE_CHECKING:
+    from dagster_malloy.engine.plan import Selection
 
-@dataclass(frozen=True, eq=False)
-class Load:
+
+class Load(Struct, frozen=True, eq=False):
     options: LoadOptions
     graph: ModelGraph
     specs: Mapping[Key, AssetSpec]
@@ -34,7 +37,7 @@ class Load:
         found = {name: resources[key] for name, key in self.resource_keys.items()}
         return self.graph.given_databases() | found
 
-    def partitions_of(self, selection: Selection) -> dict[PartitionsDefinition[str], Key]:
+    def partitions_of(self, selection: "Selection") -> dict[PartitionsDefinition[str], Key]:
         """Return the partitions of these models and checks, each with an asset that has them."""
         found = [(self.specs[key].partitions_def, key) for key in selection.models]
         found += [(self.check_specs[check].partitions_def, check.key) for check in selection.checks]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
@@ -15,6 +14,7 @@ from dagster import (
     TableColumnLineage,
     TableSchema,
 )
+from msgspec import Struct
 
 from dagster_malloy.engine.options import RunOptions
 from dagster_malloy.engine.progress import counted, describe_error, optional_detail
@@ -33,14 +33,13 @@ _MAX_SQL_CHARACTERS = 200_000
 _MIN_SQL_CHARACTERS = 4_000
 
 
-@dataclass(frozen=True)
-class Described:
+class Described(Struct, frozen=True):
     """A materialization's metadata."""
 
     shared: Metadata
-    each: dict[str, Metadata] = field(default_factory=dict)
+    each: dict[str, Metadata]
     """In a range, what is particular to each partition."""
-    notes: list[str] = field(default_factory=list)
+    notes: list[str]
     """What is missing, and why."""
 
 
@@ -53,7 +52,7 @@ def sql_block(sql: str, limit: int = _MAX_SQL_CHARACTERS) -> MetadataValue[Any]:
 
 def describe(result: ModelResult, preview_rows: int) -> Described:
     """Return a materialization's metadata. The rows are published, so this never raises."""
-    described = Described(_of_build(result))
+    described = Described(_of_build(result), {}, [])
     shared = described.shared
 
     def add(to: Metadata, what: str, make: Callable[..., Metadata], *arguments: object) -> None:

@@ -8,6 +8,8 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, cast, get_args
 
+from msgspec import Struct
+
 from dagster_malloy.engine.model_files import ModelFiles
 from dagster_malloy_warehouses.build.repairs import Since
 from malloy_core.cache import digest
@@ -207,8 +209,7 @@ class TimeWindow(NamedTuple):
     end: datetime
 
 
-@dataclass(frozen=True)
-class RunPartition:
+class RunPartition(Struct, frozen=True):
     """One partition that a run is for."""
 
     key: str

@@ -3,16 +3,20 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+from msgspec import Struct
 
 from dagster_malloy.engine.models import Check, Key, Model
-from dagster_malloy.rendering.reports import NotRun, Prose, Result
 from dagster_malloy_warehouses.build.strategies.base import Decision
 from dagster_malloy_warehouses.build.strategies.watermark import Watermark
 from dagster_malloy_warehouses.relations import Target
 from dagster_malloy_warehouses.samples import Sample
 from malloy_core.compile.types import Column, Field, Input
 from malloy_core.project.graph import Node
+
+if TYPE_CHECKING:
+    from dagster_malloy.rendering.reports import NotRun, Prose, Result
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ class ModelResult:
     """The first rows of each partition, and its size."""
     frame: object = None
     """The Polars DataFrame."""
-    report: Sequence[Prose | Result | NotRun] = ()
+    report: Sequence["Prose | Result | NotRun"] = ()
     """The parts of a notebook."""
     data_version: str = ""
     """Equal for two materializations only if their rows are. Empty if nothing is stored."""
@@ -67,8 +71,7 @@ class ModelResult:
     """Lines for the log."""
 
 
-@dataclass(frozen=True)
-class CheckResult:
+class CheckResult(Struct, frozen=True):
     """A check that was evaluated, or that could not run."""
 
     check: Check
@@ -102,8 +105,7 @@ class CheckResult:
         return self.check.blocks and not (self.passed or self.only_warns)
 
 
-@dataclass(frozen=True)
-class Failure:
+class Failure(Struct, frozen=True):
     """A model or check that fails the run."""
 
     node: Node
@@ -111,8 +113,7 @@ class Failure:
     error: Exception
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(Struct, frozen=True):
     """All that one task produced."""
 
     result: ModelResult | None = None

@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from datetime import date, datetime, time, timezone
 from decimal import Decimal
 from heapq import nlargest
 from importlib.util import find_spec
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from dagster_malloy.rendering.fields import (
     Row,
@@ -46,13 +46,13 @@ class NoChart(Exception):
         return f"*{escape(truncated(text, 200))}{'.' * (not text.endswith('?'))}*"
 
 
-class Channels(NamedTuple):
+class Channels(Struct, frozen=True):
     x: Field
     ys: Sequence[Field]
     series: Sequence[Field]
 
 
-class Point(NamedTuple):
+class Point(Struct, frozen=True):
     """One measure of one row."""
 
     row: int
@@ -68,8 +68,7 @@ class Point(NamedTuple):
     """The name in the legend."""
 
 
-@dataclass(frozen=True)
-class Chart:
+class Chart(Struct, frozen=True):
     kind: str
     options: Tags
     channels: Channels

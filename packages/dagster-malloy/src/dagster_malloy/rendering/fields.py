@@ -1,11 +1,11 @@
 """Read a result's fields: their tags, their types, and the rows of their nests."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from datetime import date, datetime
 from decimal import Decimal
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from dagster_malloy_warehouses.samples import SAMPLE_ITEMS
@@ -26,8 +26,7 @@ _TYPES: dict[type, str] = {
 }
 
 
-@dataclass(frozen=True)
-class Rows:
+class Rows(Struct, frozen=True):
     """A result or a nest. `total` is None if a nest has more rows than were sampled."""
 
     fields: Sequence[Field]

@@ -4,8 +4,9 @@ import re
 from base64 import b64encode
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from dagster_malloy.rendering import axes
 from dagster_malloy.rendering.charts import Chart, NoChart, Point, is_continuous
@@ -75,7 +76,7 @@ def _with_short_names(chart: Chart) -> Chart:
     series = shortened([point.series for point in chart.points])
     named = () if is_time(chart.channels.x) else chart.points
     xs: dict[Any, Any] = shortened([point.x for point in named if isinstance(point.x, str)])
-    points = [p._replace(x=xs.get(p.x, p.x), series=series[p.series]) for p in chart.points]
+    points = [replace(p, x=xs.get(p.x, p.x), series=series[p.series]) for p in chart.points]
     return replace(chart, points=points)
 
 

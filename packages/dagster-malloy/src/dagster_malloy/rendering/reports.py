@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from dagster_malloy.rendering.fields import Tags
 from dagster_malloy.rendering.markdown import NOTE_BYTES, code_block, joined, size
@@ -16,15 +17,13 @@ REPORT_ROWS = 20
 _FENCE = re.compile(r"^(`{3,}(?!.*`)|~{3,})(.*)", re.MULTILINE)
 
 
-@dataclass(frozen=True)
-class Prose:
+class Prose(Struct, frozen=True):
     """Markdown that the notebook's author wrote."""
 
     markdown: str
 
 
-@dataclass(frozen=True)
-class Result:
+class Result(Struct, frozen=True):
     """A Malloy statement and what it returned."""
 
     code: str
@@ -33,8 +32,7 @@ class Result:
     sample: Sample
 
 
-@dataclass(frozen=True)
-class NotRun:
+class NotRun(Struct, frozen=True):
     """A `>>>sql` cell."""
 
     sql: str

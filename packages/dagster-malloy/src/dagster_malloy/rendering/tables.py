@@ -1,8 +1,9 @@
 """Render rows as a table. Markdown cannot nest tables, so a nest adds columns to its parent."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import islice
+
+from msgspec.structs import replace
 
 from dagster_malloy.rendering.charts import NoChart, plan_chart, requested_kind
 from dagster_malloy.rendering.fields import Row, Rows, has, is_nest, is_number, label, nested

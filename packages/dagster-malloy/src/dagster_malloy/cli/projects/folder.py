@@ -25,7 +25,7 @@ def open_folder(arguments: argparse.Namespace, *, writes: bool, creates: bool) -
     options = FolderOptions(given_databases=given, **folder_options(arguments))
     mode = options.execution_mode or "warehouse"
     run = RunOptions(execution_mode=mode, project_dir=arguments.project_dir, wording=WORDING)
-    return OpenProject([_load(options, run, all_used=bool(arguments.database))])
+    return OpenProject([_load(options, run, all_used=bool(arguments.database))], {})
 
 
 def given_databases(

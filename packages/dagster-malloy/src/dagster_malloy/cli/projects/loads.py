@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import TypeVar
+
+from msgspec import Struct
 
 from dagster_malloy.cli.output.report import follow
 from dagster_malloy.engine.asset_graph import AssetGraph
@@ -18,8 +18,7 @@ from malloy_core.errors import worded
 T = TypeVar("T")
 
 
-@dataclass(frozen=True, eq=False)
-class OpenLoad:
+class OpenLoad(Struct, frozen=True, eq=False):
     """One load, ready to run. No connection is open until a `Run` needs it."""
 
     graph: ModelGraph
@@ -32,19 +31,17 @@ class OpenLoad:
     """Adds a step's partitions `KEY` or `A...B` to options. Only Dagster has partitions."""
 
 
-@dataclass(frozen=True, eq=False)
 class OpenProject:
-    """The one load of a folder, or all the loads of a Dagster project."""
+    """The one load of a folder, or all the loads of a Dagster project.
 
-    loads: Sequence[OpenLoad]
-    other_assets: Mapping[Key, Sequence[Key]] = field(default_factory=dict)
-    """The Dagster project's assets that are not Malloy's, each with its parents."""
-    foreseen: dict[Key, Foreseen] = field(default_factory=dict, init=False)
-    """The tables that `plan` has supposed to be built so far."""
+    `other_assets` has the Dagster project's assets that are not Malloy's, each with its parents.
+    """
 
-    @cached_property
-    def assets(self) -> AssetGraph:
-        return AssetGraph([load.graph for load in self.loads], self.other_assets)
+    def __init__(self, loads: Sequence[OpenLoad], other_assets: Mapping[Key, Sequence[Key]]):
+        self.loads = loads
+        self.assets = AssetGraph([load.graph for load in loads], other_assets)
+        self.foreseen: dict[Key, Foreseen] = {}
+        """The tables that `plan` has supposed to be built so far."""
 
     def load_of(self, graph: ModelGraph) -> OpenLoad:
         return next(load for load in self.loads if load.graph is graph)
@@ -67,4 +64,4 @@ class OpenProject:
 
     def reloaded(self) -> "OpenProject":
         """Return the project with its models as they are on disk now."""
-        return replace(self, loads=[load.reload() for load in self.loads])
+        return OpenProject([load.reload() for load in self.loads], self.assets.others)

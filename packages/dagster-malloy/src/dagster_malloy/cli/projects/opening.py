@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
+from msgspec import structs
+
 from dagster_malloy.cli.flags import UsageError, require_fitting
 from dagster_malloy.cli.output import terminal
 from dagster_malloy.cli.projects.destination import announce_destination
@@ -49,7 +51,8 @@ def open_project(
                 "--watch builds every edit that you save, so name its environment: --env NAME, or "
                 "--env production."
             )
-        project = replace(project, loads=[_with_flags(load, arguments) for load in project.loads])
+        loads = [_with_flags(load, arguments) for load in project.loads]
+        project = OpenProject(loads, project.assets.others)
         if writes:
             announce_destination(project)
         yield project
@@ -61,7 +64,7 @@ def _with_flags(load: OpenLoad, arguments: argparse.Namespace) -> OpenLoad:
     if arguments.path is None and (changes := graph_options(vars(arguments))):
         graph = replace(graph, options=replace(graph.options, **changes))
     givens, threads = {**options.givens, **arguments.givens}, arguments.threads or options.threads
-    return replace(
+    return structs.replace(
         load,
         graph=graph,
         options=replace(options, givens=givens, threads=threads),

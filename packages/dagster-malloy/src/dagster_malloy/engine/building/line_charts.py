@@ -19,8 +19,10 @@ def with_outline(query: BoundQuery, sample: Sample) -> Sample:
 
     Each series is cut into equal stretches, and keeps the highest and lowest point of each.
     """
+    if not CHART_ROWS["line"] <= len(sample.rows) < sample.total:
+        return sample
     rows = Rows(shown(query.query.fields, sample.rows), query.query.tags, sample.rows, sample.total)
-    if not CHART_ROWS["line"] <= len(sample.rows) < sample.total or not (lines := lines_of(rows)):
+    if not (lines := lines_of(rows)):
         return sample
     adapter, (channels, most) = query.adapter, lines
     columns = adapter.result_columns(query.query.sql)

@@ -1,24 +1,30 @@
 """A notebook's report: its prose, and the result of each `run:`, in order."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from dagster_malloy.engine.building.line_charts import with_outline
 from dagster_malloy.engine.querying.bound_query import BoundQuery
-from dagster_malloy.rendering.reports import REPORT_ROWS, NotRun, Prose, Result
-from dagster_malloy.rendering.results import rows_needed
 from malloy_core.errors import MalloyError
 from malloy_core.project.graph import Node
 from malloy_core.project.notebook import split_cells
 from malloy_core.redaction import redact
 
+if TYPE_CHECKING:
+    from dagster_malloy.rendering.reports import NotRun, Prose, Result
+
 
 def notebook_report(
     notebook: Node, text: str, query_of: Callable[[Node], BoundQuery]
-) -> tuple[list[Prose | Result | NotRun], str]:
+) -> tuple[list["Prose | Result | NotRun"], str]:
     """Return the parts of the report, and what its queries say of the rollups.
 
     If any `run:` fails, the error lists every one that did.
     """
+    # Imported here, since most builds have no notebook.
+    from dagster_malloy.engine.building.line_charts import with_outline
+    from dagster_malloy.rendering.reports import REPORT_ROWS, NotRun, Prose, Result
+    from dagster_malloy.rendering.results import rows_needed
+
     parts: list[Prose | Result | NotRun] = []
     failures, routings = [], []
     pending = list(reversed(notebook.links.values()))

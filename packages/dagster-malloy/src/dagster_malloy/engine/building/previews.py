@@ -6,7 +6,6 @@ from functools import partial
 
 import msgspec
 
-from dagster_malloy.engine.building.line_charts import with_outline
 from dagster_malloy.engine.building.strategies.incremental import start_of
 from dagster_malloy.engine.building.wanted import Wanted
 from dagster_malloy.engine.models import Model
@@ -15,8 +14,6 @@ from dagster_malloy.engine.partitions import Partitions, partitions_of
 from dagster_malloy.engine.progress import optional_detail
 from dagster_malloy.engine.querying.bound_query import BoundQuery
 from dagster_malloy.engine.results import ModelResult
-from dagster_malloy.rendering.reports import REPORT_ROWS
-from dagster_malloy.rendering.results import MAX_CHARTS_IN_RANGE, is_plain, rows_needed
 from dagster_malloy_warehouses.build.decisions import Build
 from dagster_malloy_warehouses.build.partition_filter import predicate
 from dagster_malloy_warehouses.build.publishing import Built
@@ -101,6 +98,8 @@ def _of_versions(
     result: ModelResult, query: BoundQuery, built: Built, current: str | None
 ) -> tuple[ModelResult, BoundQuery, str | None]:
     """Choose a snapshot's rows and their order. Without `current`, they can only be listed."""
+    from dagster_malloy.rendering.results import is_plain
+
     if not current:
         return replace(result, sampled="Some of all the versions"), query, None
     which = "Only the current versions"
@@ -126,6 +125,11 @@ def with_samples(
 
     `take` samples the query, and is called at most once. `total` is its size, if known.
     """
+    # Imported here, since a build in the terminal has no previews.
+    from dagster_malloy.engine.building.line_charts import with_outline
+    from dagster_malloy.rendering.reports import REPORT_ROWS
+    from dagster_malloy.rendering.results import MAX_CHARTS_IN_RANGE, rows_needed
+
     shown = max(preview_rows, REPORT_ROWS * result.model.node.definition.dashboard)
     tags = result.tags if len(partitions) <= MAX_CHARTS_IN_RANGE else {}
     limit = rows_needed(tags, result.fields, shown)
@@ -140,6 +144,8 @@ def with_samples(
 
 def _sample_each(query: BoundQuery, partitions: Partitions, limit: int) -> dict[str, Sample]:
     """Return each partition's size and first rows. Only a long line chart adds a statement."""
+    from dagster_malloy.engine.building.line_charts import with_outline
+
     adapter, columns = query.adapter, query.columns()
     cases = " ".join(
         f"WHEN {predicate(adapter, (partition,), columns)} THEN {number}"

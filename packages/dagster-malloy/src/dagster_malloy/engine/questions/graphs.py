@@ -6,7 +6,8 @@ import time
 from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from dagster_malloy.engine.graph.builder import Naming, build_graph
 from dagster_malloy.engine.models import ModelGraph
@@ -17,7 +18,7 @@ _SETTLED_NS = 2 * 10**9
 """A file system's clock can be this coarse, so a younger file may change and keep its times."""
 
 
-class _State(NamedTuple):
+class _State(Struct, frozen=True):
     status: tuple[int, ...]
     contents: int | None = None
     """A hash, if the file was written a moment ago."""

@@ -156,6 +156,23 @@ class ModelError(MalloyError):
         return type(self), (self.problems,)
 
 
+def line_at(text: str, offset: int) -> int:
+    return text.count("\n", 0, offset) + 1
+
+
+def error_on_line(file: str, text: str, line: int, message: str, column: int = 0) -> ModelError:
+    """Return the error for a fault on one line of a file, which it quotes."""
+    lines = text.split("\n")
+    line = min(line, len(lines))
+    return ModelError([Problem(message, file, line, column, lines[line - 1])])
+
+
+def error_at(file: str, text: str, offset: int, message: str) -> ModelError:
+    """Return the error for a fault at one character of a file."""
+    column = offset - text.rfind("\n", 0, offset)
+    return error_on_line(file, text, line_at(text, offset), message, column)
+
+
 class DatabaseError(MalloyError):
     """The database refused a statement, or we refused to send it one."""
 

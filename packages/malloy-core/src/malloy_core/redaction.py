@@ -24,6 +24,11 @@ def redact(text: str) -> str:
     return _settings(text).sub(r"\1=***", text)
 
 
+def redact_path(path: str) -> str:
+    """Only a URL holds credentials, and a local file must still be found by its name."""
+    return redact(path) if "://" in path else path
+
+
 def scrub(message: str, statement: str) -> str:
     """Return a database's message with no part of the secrets of the statement that it is about.
 

@@ -13,10 +13,10 @@ from malloy_core.compile import sql_bounds
 from malloy_core.compile.analysis import unfiltered_sql, with_sql_steps
 from malloy_core.compile.givens import WATERMARK
 from malloy_core.compile.placeholders import Placeholder, substitute
-from malloy_core.compile.sql_statements import GIVEN, SqlProgram, quote
+from malloy_core.compile.sql_statements import GIVEN, SqlProgram
 from malloy_core.compile.types import CompiledQuery, Field, Grain, Grouping, Origin
-from malloy_core.dialects import sqlglot_dialect
 from malloy_core.project.sql_blocks import parse
+from malloy_core.project.table_names import quote
 
 _DAYS = ("day", "month", "quarter", "year")
 """Which day a week starts on differs between databases, and from Malloy."""
@@ -54,10 +54,6 @@ def analyzed(
     return replace(query, fields=fields)
 
 
-def _without_givens(sql: str) -> str:
-    return GIVEN.sub(lambda use: f"{use[1] or ''}'${use[2]}'", sql)
-
-
 def _readable(program: SqlProgram, sql: str, dialect: str) -> str:
     """Return the statement with the names of models and files, and with each given as a text."""
 
@@ -65,14 +61,13 @@ def _readable(program: SqlProgram, sql: str, dialect: str) -> str:
         is_stored = placeholder.kind == "stored"
         return quote(program.nodes[placeholder.definition].name, dialect) if is_stored else None
 
-    return _without_givens(
-        substitute(program.as_typed(sql, keep_stored=True), program.placeholders, name)
-    )
+    named = substitute(program.as_typed(sql, keep_stored=True), program.placeholders, name)
+    return GIVEN.sub(lambda use: f"{use[1] or ''}'${use[2]}'", named)
 
 
 def _truncated(sql: str, dialect: str) -> Iterator[tuple[str, str]]:
     """Yield the result's columns that its last SELECT truncates, each with the unit."""
-    tree = parse(sql, sqlglot_dialect(dialect))
+    tree = parse(sql, dialect)
     for item in tree.selects if isinstance(tree, exp.Select) else ():
         value = item.unalias()
         while isinstance(value, exp.Cast | exp.Paren):

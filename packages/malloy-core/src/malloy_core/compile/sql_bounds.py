@@ -8,8 +8,7 @@ from collections.abc import Iterator
 
 from sqlglot import exp
 
-from malloy_core.dialects import sqlglot_dialect
-from malloy_core.project.sql_blocks import cte_named, meant, parse
+from malloy_core.project.sql_blocks import cte_of, meant, parse
 
 TRUNCATIONS = exp.DateTrunc, exp.TimestampTrunc, exp.DatetimeTrunc
 _GIVEN = "$WATERMARK"
@@ -17,7 +16,7 @@ _GIVEN = "$WATERMARK"
 
 def bounded_columns(sql: str, dialect: str) -> set[str]:
     """Return their names in lower case, given SQL that has the given as the text '$WATERMARK'."""
-    tree = parse(sql, sqlglot_dialect(dialect))
+    tree = parse(sql, dialect)
     found = _Bounds().of(tree) if tree else set()
     return {"*"} if found is None else found
 
@@ -40,7 +39,7 @@ class _Bounds:
             found = [self._by_position(query, side) for side in sides]
             filtered = [each for each in found if each is not None]
             return set.intersection(*filtered) if filtered else None
-        if cte := _cte_of(query):  # Under RECURSIVE, rows may come from any of its earlier rows.
+        if cte := cte_of(query):  # Under RECURSIVE, rows may come from any of its earlier rows.
             return set() if self._uses(cte.this) else None
         if not isinstance(query, exp.Select):
             return set() if self._uses(query) else None
@@ -87,18 +86,14 @@ class _Bounds:
         for node in query.walk(prune=lambda node: id(node) in skipped):
             if id(node) in skipped:
                 continue
-            if _is_given(node) or (_cte_of(node) and self.of(node) is not None):
+            if _is_given(node) or (cte_of(node) and self.of(node) is not None):
                 return True
         return False
 
 
-def _cte_of(node: exp.Expr) -> exp.CTE | None:
-    return cte_named(node.name, node) if isinstance(node, exp.Table) and not node.db else None
-
-
 def _renamed(source: exp.Expr, bounded: set[str]) -> set[str]:
     """Return what a source's bounded columns are called after a list such as `AS t(a, b)`."""
-    cte, query = _cte_of(source), meant(source)
+    cte, query = cte_of(source), meant(source)
     if not (new := source.alias_column_names or (cte.alias_column_names if cte else [])):
         return bounded
     if not isinstance(query, exp.Query) or query.is_star:

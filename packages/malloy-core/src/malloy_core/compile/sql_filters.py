@@ -6,15 +6,14 @@ The user's text is edited, and not written anew, so its placeholders and its dia
 import re
 from collections.abc import Collection, Iterator
 
-import sqlglot
 from sqlglot import TokenType, exp
 from sqlglot.tokenizer_core import Token
 
 from malloy_core.compile.sql_steps import CLAUSES, behind, leading_side, queries_in, tree_of
 from malloy_core.dialects import sqlglot_dialect
-from malloy_core.project.sql_blocks import is_volatile, parse
+from malloy_core.project.graph import Edit
+from malloy_core.project.sql_blocks import is_volatile, parse, tokens_of
 
-Edit = tuple[int, int, str]
 _NUMBER = "^ *[-+]?[0-9.]+([eE][-+]?[0-9]+)? *$"
 _CLOCK = re.compile("now|current|today|date|time|age$|rand", re.IGNORECASE)
 _FILTERING = re.compile(r"\b(where|having|qualify|join|except|intersect)\b", re.IGNORECASE)
@@ -41,7 +40,7 @@ def with_nulls_for_errors(sql: str, dialect: str, names: Collection[str]) -> str
 
     So too for the values that joins compare. The result is empty if none of these is computed.
     """
-    tree = parse(sql, sqlglot_dialect(dialect)) if sql else None
+    tree = parse(sql, dialect) if sql else None
     if tree is None:
         return ""
     found = behind(tree, [name.lower() for name in names])
@@ -113,7 +112,7 @@ class _Block:
         key: Collection[str],
     ) -> None:
         self.dialect, self.has_watermark = dialect, bool(watermark)
-        self.tokens = sqlglot.tokenize(sql, dialect=sqlglot_dialect(dialect))
+        self.tokens = tokens_of(sql, dialect) or []
         self.key_casts, time_casts = (
             [cast for each in behind(tree, names) for cast in each.find_all(exp.Cast)]
             for names in (key, watermark)

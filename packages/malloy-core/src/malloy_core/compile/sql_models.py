@@ -15,13 +15,14 @@ from msgspec.structs import replace
 from malloy_core import cache
 from malloy_core.compile.analysis import reads_of
 from malloy_core.compile.column_fields import field_of
-from malloy_core.compile.sql_statements import DescribeQuery, SqlProgram, quote
+from malloy_core.compile.sql_statements import DescribeQuery, SqlProgram
 from malloy_core.compile.types import Column, CompiledQuery, Field, Origin
 from malloy_core.compile.use_tracing import statement_uses
 from malloy_core.compile.uses import Use
 from malloy_core.errors import DatabaseError, ModelError, Problem, suggestion
 from malloy_core.project.graph import Node
 from malloy_core.project.manifest import SqlFacts
+from malloy_core.project.table_names import quote
 
 _EXCERPT = re.compile(r"\s*^LINE \d+: (.*)(\n *\^+)?", re.MULTILINE)
 _POSITION = re.compile(r"\bline \d+:\d+: | at \[\d+:\d+\]| error line \d+ at position \d+")

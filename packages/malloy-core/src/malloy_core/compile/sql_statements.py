@@ -16,19 +16,12 @@ from malloy_core.compile.types import Column, CompiledQuery, StoredInput
 from malloy_core.errors import ModelError
 from malloy_core.project.graph import Edit, Node, edited, in_order
 from malloy_core.project.manifest import TableRead
-from malloy_core.project.table_names import parse_table_name
+from malloy_core.project.table_names import parse_table_name, quote
 
 GIVEN = re.compile(r"(>= )?malloy_now_(WATERMARK|PARTITION_\w+)\(\)", re.IGNORECASE)
 """How a given stands in a statement. To `sql_filters` it is a clock, so a condition on it stays."""
 DescribeQuery = Callable[[str, str], tuple[Column, ...]]
 _WITH = re.compile(r"with\b(?:(?:\s+|--.*|/\*[\s\S]*?\*/)+recursive\b)?", re.IGNORECASE)
-
-
-def quote(name: str, dialect: str) -> str:
-    """Return a column's or table's name as SQL."""
-    if dialect == "standardsql":
-        return "`" + name.replace("\\", "\\\\").replace("`", "\\`") + "`"
-    return '"' + name.replace('"', '""') + '"'
 
 
 @dataclass(kw_only=True)

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from sqlglot import exp
 
-from malloy_core.dialects import sqlglot_dialect
-from malloy_core.project.sql_blocks import meant, parse
+from malloy_core.project.sql_blocks import each_once, meant, parse
 
 _FORWARD = exp.Lead, exp.LastValue, exp.NthValue, exp.Ntile, exp.PercentRank, exp.CumeDist
 _PLAIN = exp.Cast, exp.DateTrunc, exp.TimestampTrunc, exp.Date, exp.Max, exp.Coalesce, exp.Greatest
@@ -29,7 +28,7 @@ _Known = dict[int, list[Step]]
 
 def tree_of(sql: str, dialect: str, watermark: Collection[str]) -> exp.Query | None:
     """Parse SQL, and mark each join that the given columns may come from. See `leading_side`."""
-    tree = parse(sql, sqlglot_dialect(dialect))
+    tree = parse(sql, dialect)
     if tree and watermark:
         _mark_joins(tree := tree.copy(), watermark, set())
     return tree
@@ -94,7 +93,7 @@ def behind(tree: exp.Query, names: Collection[str]) -> list[exp.Expr]:
 
 def calls_behind(sql: str, dialect: str, names: Collection[str]) -> list[exp.Expr]:
     """Return the calls and operators behind columns that make a `WatermarkOrigin.computed`."""
-    tree = parse(sql, sqlglot_dialect(dialect))
+    tree = parse(sql, dialect)
     found = behind(tree, names) if tree else ()
     calls = (call for each in found for call in each.find_all(exp.Func, exp.Binary))
     return [call for call in calls if not isinstance(call, _PLAIN)]
@@ -102,13 +101,13 @@ def calls_behind(sql: str, dialect: str, names: Collection[str]) -> list[exp.Exp
 
 def has_window(sql: str, dialect: str) -> bool:
     """Whether SQL calls a window function."""
-    tree = parse(sql, sqlglot_dialect(dialect))
+    tree = parse(sql, dialect)
     return bool(tree and tree.find(exp.Window))
 
 
 def totals_in(sql: str, dialect: str) -> set[str]:
     """Return, in lower case, the names that SQL gives to aggregates other than MAX."""
-    tree = parse(sql, sqlglot_dialect(dialect))
+    tree = parse(sql, dialect)
     return {
         alias.alias.lower()
         for alias in (tree.find_all(exp.Alias) if tree else ())
@@ -131,17 +130,7 @@ def _beneath(query: exp.Expr) -> list[exp.Expr]:
 
 def queries_in(query: exp.Expr) -> Iterator[exp.Expr]:
     """Yield a query, and all that it takes its rows from."""
-    return _each_once(meant(query), _beneath)
-
-
-def _each_once(root: exp.Expr, below: Callable[[exp.Expr], list[exp.Expr]]) -> Iterator[exp.Expr]:
-    """Walk down from a query. Many paths may lead to one CTE, and equal nodes are not the same."""
-    pending, seen = [root], set[int]()
-    while pending:
-        if id(query := pending.pop()) not in seen:
-            seen.add(id(query))
-            yield query
-            pending += reversed(below(query))
+    return each_once(query, _beneath)
 
 
 def first_tables(query: exp.Expr) -> set[str]:
@@ -158,7 +147,7 @@ def _table(node: exp.Expr) -> str:
 
 def _reads(query: exp.Expr, tables: set[str]) -> bool:
     """Whether a query reads one of the tables anywhere, under a longer or shorter name too."""
-    nodes = _each_once(meant(query), lambda q: list(map(meant, q.find_all(exp.Table, exp.Select))))
+    nodes = each_once(query, lambda each: each.find_all(exp.Table, exp.Select))
     return any(
         f".{name}".endswith(f".{each}") or each.endswith(f".{name}")
         for name in filter(None, map(_table, nodes))

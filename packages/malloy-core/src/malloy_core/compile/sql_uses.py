@@ -11,7 +11,7 @@ from sqlglot.schema import MappingSchema
 
 from malloy_core.compile.uses import How, Use
 from malloy_core.dialects import sqlglot_dialect
-from malloy_core.project.sql_blocks import is_cte, parse
+from malloy_core.project.sql_blocks import cte_of, parse
 
 Lookup = Callable[[str], tuple[Use, Sequence[str]] | None]
 """Given a table's name in the SQL, returns what stands for the table, and its columns."""
@@ -43,7 +43,7 @@ def sql_uses(sql: str, dialect: str, lookup: Lookup) -> tuple[Relation, set[Use]
         return None
     tree, tables = tree.copy(), dict[str, Relation]()
     for table in list(tree.find_all(exp.Table)):
-        if table.name and (table.db or not is_cte(table.name, table)):
+        if table.name and not cte_of(table):
             if not (found := lookup(".".join(part.sql(dialect) for part in table.parts))):
                 return None
             tables[label := f"table {len(tables)}"] = _table(*found)

@@ -65,9 +65,12 @@ def parse_expanded(
 
         items = with_reads(file, code, items)
     if any(item.options.assert_ or item.options.assert_empty for item in items):
-        from malloy_core.project.macros.assertions import with_assertions
+        from malloy_core.project.macros.assertions import assertions_of
 
-        items = tuple(with_assertions(file, code, item, macro_files) for item in items)
+        items = tuple(
+            replace(item, assertions=tuple(assertions_of(file, code, item, macro_files)))
+            for item in items
+        )
     return replace(entry, digest=cache.digest(text), definitions=items, macros=tuple(macro_files))
 
 

@@ -3,7 +3,6 @@
 import os
 import posixpath
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -63,8 +62,7 @@ def _matches(file: str, glob: str) -> bool:
     return any(fnmatchcase(file, form) for form in forms)
 
 
-@dataclass(frozen=True)
-class Scope:
+class Scope(msgspec.Struct, frozen=True):
     """Which files make a project. Files are named by their path from `root`."""
 
     root: Path

@@ -1,9 +1,11 @@
 """The cells of a `.malloynb` file."""
 
 import re
-from typing import Literal, NamedTuple, cast
+from typing import Literal, cast
 
-from malloy_core.errors import ModelError, Problem
+from msgspec import Struct
+
+from malloy_core.errors import ModelError, Problem, line_at
 
 Language = Literal["markdown", "malloy", "sql"]
 
@@ -11,7 +13,7 @@ _DELIMITER = re.compile(r"^>>>([^\W\d]*).*\n?", re.MULTILINE)
 _COMMENTS = re.compile(r"(?:\s|(?://|--).*|/\*[\s\S]*?\*/)*")
 
 
-class Cell(NamedTuple):
+class Cell(Struct, frozen=True):
     language: Language
     start: int
     text: str
@@ -28,7 +30,7 @@ def is_notebook(file: str) -> bool:
 def split_cells(file: str, text: str) -> list[Cell]:
     def refuse(offset: int, message: str) -> ModelError:
         advice = "Start each cell with a line >>>markdown, >>>malloy or >>>sql."
-        return ModelError([Problem(f"{message} {advice}", file, text.count("\n", 0, offset) + 1)])
+        return ModelError([Problem(f"{message} {advice}", file, line_at(text, offset))])
 
     delimiters = list(_DELIMITER.finditer(text))
     starts = [delimiter.start() for delimiter in delimiters] + [len(text)]
@@ -42,6 +44,11 @@ def split_cells(file: str, text: str) -> list[Cell]:
             raise refuse(delimiter.start(), f'"{delimiter[0].strip()}" is not a kind of cell.')
         cells.append(Cell(cast("Language", language), delimiter.end(), text[delimiter.end() : end]))
     return cells
+
+
+def malloy_in(file: str, text: str) -> str:
+    """Return the Malloy of a model or a notebook."""
+    return malloy_of(text, split_cells(file, text)) if is_notebook(file) else text
 
 
 def malloy_of(text: str, cells: list[Cell]) -> str:

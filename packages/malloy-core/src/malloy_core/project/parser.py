@@ -10,19 +10,18 @@ from malloy_core.cache import digest
 from malloy_core.errors import MAX_PROBLEMS, ModelError, Problem, suggestion
 from malloy_core.project.graph import DELIMITER_ADVICE
 from malloy_core.project.manifest import Definition, ModelFile, Span, TableRead
-from malloy_core.project.notebook import Cell, is_notebook, malloy_of, split_cells
+from malloy_core.project.notebook import Cell, is_notebook, malloy_in, split_cells
 from malloy_core.project.rollups import DeclarationError, rollups_of
 from malloy_core.project.sql_habits import sql_advice
 from malloy_core.project.tag_values import TagError, read_persist, read_tags
 from malloy_core.project.tags import CHECK_PREFIXES, options_of, row_options
-from malloy_core.redaction import redact
+from malloy_core.redaction import redact, redact_path
 from malloy_core.v8 import call_once
 
 
 def parse_file(file: str, text: str) -> ModelFile:
     """Parse a model or a notebook. Raises `ModelError` for syntax errors and bad tags."""
-    cells = split_cells(file, text) if is_notebook(file) else None
-    outline = call_once("outline", text if cells is None else malloy_of(text, cells))
+    outline = call_once("outline", malloy_in(file, text))
     faults = [
         (_message(p, text), p.get("line", 0), p.get("column", 0)) for p in outline["problems"]
     ]
@@ -41,8 +40,8 @@ def parse_file(file: str, text: str) -> ModelFile:
             for item in outline["definitions"]:
                 defined = _definition(item, text, outline["flags"], defaults)
                 definitions += [defined, *rollups_of(defined, defaults)]
-            if cells is not None:
-                definitions.append(_notebook(text, cells, defaults))
+            if is_notebook(file):
+                definitions.append(_notebook(text, split_cells(file, text), defaults))
         except DeclarationError as error:
             faults.append((str(error), error.line, 0))
         except TagError as error:
@@ -69,8 +68,7 @@ class Spans(NamedTuple):
 
 def spans_in(file: str, text: str) -> Spans:
     """Parse a file that is known to have no fault."""
-    code = malloy_of(text, split_cells(file, text)) if is_notebook(file) else text
-    outline = call_once("outline", code)
+    outline = call_once("outline", malloy_in(file, text))
     rows = {tuple(d["body"]): tuple(d["rows"]) for d in outline["definitions"] if d.get("rows")}
     return Spans(rows, sorted(set(map(tuple, outline["own_notes"]))))
 
@@ -102,7 +100,7 @@ def _definition(
     if kind == "view" and not (item["dashboard"] or options.check or "materialize" in own):
         raise TagError("This view is no asset. Tag it # dashboard or #(dagster) materialize=table.")
 
-    tables = [read | {"path": _path(read["path"])} for read in item.get("tables", ())]
+    tables = [read | {"path": redact_path(read["path"])} for read in item.get("tables", ())]
     unread = []
     for block in item.get("blocks", ()):
         from malloy_core.project.sql_blocks import tables_in
@@ -131,17 +129,12 @@ def read_in_block(read: TableRead, block: dict[str, Any]) -> TableRead:
     return replace(
         read,
         connection=block["connection"],
-        path=_path(read.path),
+        path=redact_path(read.path),
         line=block["line"],
         span=in_file(read.span),
         whole=read.whole and in_file(read.whole),
         qualifiers=tuple(map(in_file, read.qualifiers)),
     )
-
-
-def _path(path: str) -> str:
-    """Only a URL holds credentials, and a local file must still be found by its name."""
-    return redact(path) if "://" in path else path
 
 
 def _notebook(text: str, cells: list[Cell], defaults: dict[str, Any]) -> Definition:

@@ -5,7 +5,7 @@ sqlglot is slow to load, so import this module inside the functions that need it
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import accumulate, pairwise
@@ -18,7 +18,7 @@ from sqlglot.optimizer.scope import build_scope
 
 from malloy_core.dialects import sqlglot_dialect
 from malloy_core.project.manifest import Span, TableRead
-from malloy_core.project.table_names import parse_table_name, quote_file
+from malloy_core.project.table_names import parse_table_name, quote, quote_file
 
 _DIALECTS = ("duckdb", "postgres", "snowflake", "bigquery", "redshift", "mysql", "trino")
 _VOLATILE_NAME = re.compile(
@@ -57,7 +57,7 @@ def tables_in(sql: str, connection: str) -> tuple[list[TableRead], bool]:
     for dialect in dialects_for(connection):
         if tree := parse(sql, dialect):
             found = tree.find_all(exp.Table, bfs=False)
-            tables = (table for table in found if table.db or not is_cte(table.name, table))
+            tables = (table for table in found if not cte_of(table))
             reads = [read for table in tables for read in _reads(table, sql, dialect)]
             return sorted(filter(None, reads), key=lambda read: read.span), None not in reads
     return [], False
@@ -65,12 +65,12 @@ def tables_in(sql: str, connection: str) -> tuple[list[TableRead], bool]:
 
 def is_query(sql: str, dialect: str) -> bool:
     """Whether SQL can be parsed as a query."""
-    return parse(sql, sqlglot_dialect(dialect)) is not None
+    return parse(sql, dialect) is not None
 
 
 def is_volatile(sql: str, dialect: str) -> bool:
     """Whether SQL may depend on the clock or on chance, as it may with any unknown function."""
-    tree = parse(sql, sqlglot_dialect(dialect))
+    tree = parse(sql, dialect)
 
     def may_vary(node: exp.Expr) -> bool:
         if isinstance(node, exp.Literal | exp.Column):
@@ -85,12 +85,7 @@ def is_volatile(sql: str, dialect: str) -> bool:
 
 def unknown_functions(sql: str, dialect: str) -> set[str]:
     """Return the functions that may be a user's, as `name` or `schema.name` in lower case."""
-    dialect = sqlglot_dialect(dialect)
-    known = _dialect(dialect).parser_class.FUNCTIONS
-    try:
-        tokens = tokens_of(sql, dialect)
-    except SqlglotError:
-        return set()
+    known, tokens = _dialect(dialect).parser_class.FUNCTIONS, tokens_of(sql, dialect) or []
     found = set()
     for index, (name, after) in enumerate(pairwise(tokens)):
         if after.token_type is TokenType.L_PAREN and name.token_type in _NAMES:
@@ -118,7 +113,7 @@ def _truncates(value: exp.Expression) -> bool:
 
 def computed_columns(sql: str, dialect: str) -> set[str]:
     """Return, in lower case, the names that SQL gives to anything but the column of that name."""
-    tree = parse(sql, sqlglot_dialect(dialect))
+    tree = parse(sql, dialect)
     names = set()
     for alias in tree.find_all(exp.Alias) if tree else ():
         value = alias.this
@@ -140,9 +135,7 @@ def selected_names(sql: str) -> list[str]:
 
 def without_comments(sql: str, dialect: str) -> list[str]:
     """Return the words of SQL as they are written, leaving out comments and layout."""
-    try:
-        tokens = tokens_of(sql, sqlglot_dialect(dialect))
-    except SqlglotError:
+    if (tokens := tokens_of(sql, dialect)) is None:
         return [sql]
     return [sql[token.start : token.end + 1] for token in tokens]
 
@@ -204,16 +197,23 @@ def _without_stars(tree: exp.Query, wanted: Sequence[exp.Column]) -> exp.Query:
 
 
 @lru_cache(16)  # Each thread works on a few texts at a time.
-def tokens_of(sql: str, dialect: str) -> list[Token]:
-    return _dialect(dialect).tokenize(sql)
+def tokens_of(sql: str, dialect: str) -> list[Token] | None:
+    """Return the tokens, which callers share, or None if a quote or a comment is not closed."""
+    try:
+        return _dialect(dialect).tokenize(sql)
+    except SqlglotError:
+        return None
 
 
-_dialect = lru_cache(Dialect.get_or_raise)
+@lru_cache
+def _dialect(name: str) -> Dialect:
+    return Dialect.get_or_raise(sqlglot_dialect(name))
 
 
 def parse(sql: str, dialect: str) -> exp.Query | None:
-    """Return the tree of a query, which callers share, given one of sqlglot's dialects."""
-    return _parse(sql.rstrip(), dialect)  # The manifest's copy of a block ends in a space.
+    """Return the tree of a query, which callers share. The dialect is Malloy's or sqlglot's."""
+    # The manifest's copy of a block ends in a space.
+    return _parse(sql.rstrip(), sqlglot_dialect(dialect))
 
 
 @lru_cache(256)
@@ -234,7 +234,7 @@ def _parse(sql: str, dialect: str) -> exp.Query | None:
 
 def _as_from(sql: str, dialect: str) -> list[Token]:
     """Read the query `TABLE orders` as `FROM orders`. To sqlglot it is a name and its alias."""
-    tokens, names = [*tokens_of(sql, dialect)], _dialect(dialect).parser_class.ID_VAR_TOKENS
+    tokens, names = [*(tokens_of(sql, dialect) or ())], _dialect(dialect).parser_class.ID_VAR_TOKENS
     for at, (word, after) in enumerate(pairwise(tokens)):
         if word.token_type is TokenType.TABLE and after.token_type in names:
             before = tokens[at - 1].text.lower() if at else ""
@@ -246,19 +246,21 @@ def _as_from(sql: str, dialect: str) -> list[Token]:
     return tokens
 
 
-def is_cte(name: str, table: exp.Expr) -> bool:
-    """Whether a name means a CTE, where this table stands."""
-    return cte_named(name, table) is not None
+def cte_of(node: exp.Expr, *, recursive: bool = True) -> exp.CTE | None:
+    """Return the CTE that a node reads, if the node is a table with a CTE's name."""
+    is_bare = isinstance(node, exp.Table) and not node.db
+    return cte_named(node.name, node, recursive=recursive) if is_bare else None
 
 
-def cte_named(name: str, table: exp.Expr) -> exp.CTE | None:
+def cte_named(name: str, table: exp.Expr, *, recursive: bool = True) -> exp.CTE | None:
+    """Return the CTE that a name means where this table stands. `recursive` heeds RECURSIVE."""
     below, is_later_side = table, False
     while (node := below.parent) is not None:
         visible: list[exp.CTE]
         if not isinstance(node, exp.With):
             clause = node.args.get("with_")
             visible = clause.expressions if clause and clause is not below else []
-        elif node.recursive:  # A CTE sees itself only after its UNION.
+        elif recursive and node.recursive:  # A CTE sees itself only after its UNION.
             visible = [cte for cte in node.expressions if is_later_side or cte is not below]
         else:
             visible = node.expressions[: below.index]
@@ -274,15 +276,20 @@ def meant(node: exp.Expr) -> exp.Expr:
     """Return the query that parentheses or the name of a CTE stand for."""
     if isinstance(node, exp.Subquery | exp.Lateral):
         return meant(node.this)
-    below = node
-    while isinstance(node, exp.Table) and not node.db and (above := below.parent):
-        clause = above if isinstance(above, exp.With) else above.args.get("with_")
-        if clause and clause is not below:
-            for cte in clause.expressions[: below.index if clause is above else None]:
-                if cte.alias.lower() == node.name.lower():
-                    return meant(cte.this)
-        below = above
-    return node
+    cte = cte_of(node, recursive=False)
+    return meant(cte.this) if cte else node
+
+
+def each_once(
+    root: exp.Expr, below: Callable[[exp.Expr], Iterable[exp.Expr]]
+) -> Iterator[exp.Expr]:
+    """Walk down from a query. Many paths may lead to one CTE, and equal nodes are not the same."""
+    pending, seen = [root], set[int]()
+    while pending:
+        if id(query := meant(pending.pop())) not in seen:
+            seen.add(id(query))
+            yield query
+            pending += reversed([*below(query)])
 
 
 def _is_file_scan(function: str) -> bool:
@@ -314,7 +321,7 @@ def _reads(table: exp.Table, sql: str, dialect: str) -> Iterator[TableRead | Non
         # sqlglot takes DuckDB's FROM 'file.csv' for a quoted name.
         if not table.db and parse_table_name(table.name).file and f"`{table.name}`" not in sql:
             stem = re.split(r"[/\\]", table.name)[-1].partition(".")[0]
-            path, alias = quote_file(table.name), exp.to_identifier(stem, quoted=True).sql()
+            path, alias = quote_file(table.name), quote(stem)
         elif dialect == "bigquery":
             alias = f"`{table.name}`"
         alias = (
@@ -324,7 +331,7 @@ def _reads(table: exp.Table, sql: str, dialect: str) -> Iterator[TableRead | Non
 
 
 def _word_before(offset: int, sql: str, dialect: str) -> str:
-    tokens = tokens_of(sql.rstrip(), dialect)
+    tokens = tokens_of(sql.rstrip(), dialect) or []
     return tokens[bisect_left(tokens, offset, key=lambda token: token.start) - 1].text.lower()
 
 
@@ -332,9 +339,9 @@ def _named_by_text(table: exp.Table, sql: str, dialect: str) -> Iterator[TableRe
     """Yield what DuckDB's `query_table` reads, which is known if it is given one literal name."""
     match table.this.expressions:
         case [text] if text.is_string and not (name := parse_table_name(text.name)).file:
-            if len(name.parts) > 1 or not is_cte(name.parts[0], table):
+            if len(name.parts) > 1 or not cte_named(name.parts[0], table):
                 # The text needs no quotes around a keyword, and SQL does.
-                path = ".".join(exp.to_identifier(part, quoted=True).sql() for part in name.parts)
+                path = ".".join(map(quote, name.parts))
                 span = _span(text)
                 yield _read(path=path, span=span, whole=_call_around(span, sql, dialect))
         case _:
@@ -363,7 +370,7 @@ def qualifiers(table: exp.Table) -> tuple[Span, ...]:
 
 def _call_around(argument: Span, sql: str, dialect: str) -> Span:
     """Find the function call whose first argument this is."""
-    tokens = tokens_of(sql, dialect)
+    tokens = tokens_of(sql, dialect) or []
     opening = max(
         index
         for index, token in enumerate(tokens)

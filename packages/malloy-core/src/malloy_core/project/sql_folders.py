@@ -13,7 +13,6 @@ from malloy_core.project.expansion import HOLDS_SQL
 from malloy_core.project.files import Scope, read_text, read_toml
 from malloy_core.project.manifest import ModelFile
 from malloy_core.project.sql_headers import header_of, is_sql, macro_names, model_name
-from malloy_core.project.tags import ADDED_TO_DEFAULTS
 
 
 class SqlFolder:
@@ -79,6 +78,7 @@ class SqlFolder:
     def parse(self, file: str, text: str) -> ModelFile:
         """Return the entry of a .sql file."""
         from malloy_core.project.sql_models import parse_sql_file
+        from malloy_core.project.tags import ADDED_TO_DEFAULTS
 
         defaults: dict[str, Any] = {}
         for each in self._above(posixpath.dirname(file)):

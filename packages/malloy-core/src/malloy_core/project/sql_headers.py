@@ -3,7 +3,9 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
+
+from msgspec import Struct
 
 _COMMENTS = re.compile(r"(?:\s+|(?:--|#).*|/\*[\s\S]*?\*/)*")
 """`#` starts a comment in BigQuery. Elsewhere it does no harm, since a header is never sent."""
@@ -15,7 +17,7 @@ _MACRO_NAME = re.compile(r"\bmacro\b(?=(?:\s|--.*\n|/\*(?:[^*]|\*(?!/))*\*/)+(\w
 _HEAD_BYTES = 2**18
 
 
-class Header(NamedTuple):
+class Header(Struct, frozen=True):
     role: Literal["model", "defaults", "macros"]
     tags: tuple[tuple[int, str], ...]
     """Each `#(dagster)` line, with its number, and without the word that gives the role."""

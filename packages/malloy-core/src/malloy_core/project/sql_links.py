@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from malloy_core.errors import ModelError, Problem
@@ -12,7 +12,7 @@ from malloy_core.project.manifest import Definition, ModelFile, Reference, Table
 from malloy_core.project.table_names import parse_table_name
 
 
-class Offered(NamedTuple):
+class Offered(Struct, frozen=True):
     """The connections that a load has databases for."""
 
     named: tuple[str, ...] = ()

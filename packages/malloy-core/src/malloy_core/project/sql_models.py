@@ -2,23 +2,24 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice, pairwise, takewhile
 from typing import Any
 
 import sqlglot
 from msgspec.structs import replace
 from sqlglot import Token, TokenType, exp
-from sqlglot.errors import ParseError, SqlglotError
+from sqlglot.errors import ParseError
 
 from malloy_core.cache import digest
-from malloy_core.errors import ModelError
+from malloy_core.errors import ModelError, error_at, error_on_line, line_at
 from malloy_core.project import sql_blocks
 from malloy_core.project.manifest import Definition, Options, Reference, Span, SqlFacts
 from malloy_core.project.sql_headers import MEANT_FOR_DAGSTER, header_of, model_name
-from malloy_core.project.sql_tags import line_at, refusal, tags_in
+from malloy_core.project.sql_tags import tags_in
 from malloy_core.project.tag_values import TagError
 from malloy_core.project.tags import options_of, row_options
-from malloy_core.redaction import redact
+from malloy_core.redaction import redact, redact_path
 
 _GIVEN = re.compile(r"(?<![\w$])\$(WATERMARK|PARTITION_(?:START|END|KEY))(?![\w$])")
 _OPENINGS = ("select", "with", "from", "(", "values", "pivot", "unpivot", "table", "summarize")
@@ -34,12 +35,12 @@ def parse_sql_file(file: str, text: str, defaults: dict[str, Any]) -> tuple[Defi
     """Return the givens that a model uses, and then the model."""
     if (header := header_of(text)) is None:
         message = "This file is no model. Give it the opening comment `-- #(dagster)`."
-        raise refusal(file, text, 1, message)
+        raise error_on_line(file, text, 1, message)
     own = tags_in(file, text, header)
     try:
         options = options_of("query", own, defaults, check=False, persist=False, in_sql=True)
     except TagError as error:
-        raise refusal(file, text, header.tags[0][0], str(error)) from None
+        raise error_on_line(file, text, header.tags[0][0], str(error)) from None
     item = sql_definition(file, model_name(file), text, options, header.end, "deps" in own)
     givens = {
         each.name: Definition(
@@ -76,7 +77,7 @@ def sql_definition(
         calls=tuple(sorted(sql_blocks.called_names(sql, dialect))),
         aliases=tuple(sorted(statement.aliases())) if options.check else (),
         order_by=tuple(_order(tree)) if tree else (),
-        leading=tuple(dict.fromkeys(_leading(tree, set()))) if tree else (),
+        leading=tuple(dict.fromkeys(_leading(tree))) if tree else (),
         unparsed=(hidden or None) if tree else statement.after_from() + hidden,
     )
     return Definition(
@@ -88,7 +89,7 @@ def sql_definition(
         code=redact(text.strip()),
         references=tuple(statement.givens()),
         tables=tuple(
-            replace(read, line=line_at(text, read.span[0]), path=_public(read.path))
+            replace(read, line=line_at(text, read.span[0]), path=redact_path(read.path))
             for read in reads
         ),
         unread_sql=() if complete else (line,),
@@ -101,29 +102,25 @@ class _Statement:
     """The one statement of a file. The manifest knows no dialect, so the first that fits serves."""
 
     def __init__(self, file: str, text: str, start: int, connection: str) -> None:
-        self._file, self._text = file, text
+        self._text, self._refusal = text, partial(error_at, file, text)
         # Every offset stays as it is. To some dialects, `$A … $B` would be a quoted text.
         self.sql = (" " * start + _GIVEN.sub(r"_\1", text[start:])).rstrip()
-        self._dialects = sql_blocks.dialects_for(connection)
-        parsed = (each for each in self._dialects if sql_blocks.parse(self.sql, each))
-        self.dialect = next(parsed, None) or self._lexed()
+        dialects = sql_blocks.dialects_for(connection)
+        parsed = (each for each in dialects if sql_blocks.parse(self.sql, each))
+        lexed = (each for each in dialects if sql_blocks.tokens_of(self.sql, each) is not None)
+        self.dialect = next(parsed, None) or next(lexed, dialects[0])
         self.tree = sql_blocks.parse(self.sql, self.dialect)
-        tokens = sql_blocks.tokens_of(self.sql, self.dialect)
+        if (tokens := sql_blocks.tokens_of(self.sql, self.dialect)) is None:
+            raise self._unclosed()
         ends = (n for n, token in enumerate(tokens) if token.token_type is TokenType.SEMICOLON)
         self.tokens = tokens[: next(ends, len(tokens))]
         self._require_one_query(tokens)
 
-    def _lexed(self) -> str:
-        for dialect in self._dialects:
-            try:
-                sql_blocks.tokens_of(self.sql, dialect)
-            except SqlglotError:
-                continue
-            return dialect
+    def _unclosed(self) -> ModelError:
         unclosed = re.sub(r"--.*|/\*[\s\S]*?\*/|'[^']*'|\"[^\"]*\"", _blank, self.sql)
         opening = re.search(r"['\"`]|/\*|\$\w*\$|$", unclosed)
         assert opening is not None
-        raise self._refusal(opening.start(), "A text, name or comment is not closed. Close it.")
+        return self._refusal(opening.start(), "A text, name or comment is not closed. Close it.")
 
     def _require_one_query(self, tokens: list[Token]) -> None:
         rest = (t for t in tokens[len(self.tokens) :] if t.token_type is not TokenType.SEMICOLON)
@@ -198,7 +195,7 @@ class _Statement:
         return tuple(
             table.name.casefold()
             for table in (self.tree.find_all(exp.Table) if self.tree and '"' in self.sql else ())
-            if not table.db and (cte := sql_blocks.cte_named(table.name, table))
+            if (cte := sql_blocks.cte_of(table))
             if stored(table.this) != stored(cte.args["alias"].this)
         )
 
@@ -224,33 +221,23 @@ class _Statement:
         starts = {each.this.meta.get("start") for each in bounds if isinstance(each, exp.Column)}
         return self.tokens[index - 1].text == ">=" and self.tokens[index].start in starts
 
-    def _refusal(self, offset: int, message: str) -> ModelError:
-        column = offset - self._text.rfind("\n", 0, offset)
-        return refusal(self._file, self._text, line_at(self._text, offset), message, column)
-
 
 def _blank(match: re.Match[str]) -> str:
     return " " * len(match[0])
 
 
-def _public(path: str) -> str:
-    """Only a URL holds credentials, and a local file must still be found by its name."""
-    return redact(path) if "://" in path else path
-
-
-def _leading(query: exp.Expr, seen: set[int]) -> Iterator[int]:
+def _leading(query: exp.Expr) -> Iterator[int]:
     """Yield where the tables are that a query's rows come from, rather than being joined to."""
-    query = sql_blocks.meant(query)
-    if id(query) in seen:
-        return
-    seen.add(id(query))
-    if isinstance(query, exp.Table):
-        yield query.parts[0].meta.get("start", 0) if query.parts else 0
-    elif isinstance(query, exp.SetOperation):
-        for side in query.flatten(unnest=False):
-            yield from _leading(side, seen)
-    elif source := query if isinstance(query, exp.Pivot) else query.args.get("from_"):
-        yield from _leading(source.this, seen)
+    for each in sql_blocks.each_once(query, _first_sources):
+        if isinstance(each, exp.Table):
+            yield each.parts[0].meta.get("start", 0) if each.parts else 0
+
+
+def _first_sources(query: exp.Expr) -> list[exp.Expr]:
+    if isinstance(query, exp.SetOperation):
+        return [query.left, query.right]
+    source = query if isinstance(query, exp.Pivot) else query.args.get("from_")
+    return [source.this] if source else []
 
 
 def _order(query: exp.Query) -> Iterator[tuple[str | int, bool]]:

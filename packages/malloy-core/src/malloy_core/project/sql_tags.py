@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from malloy_core.errors import ModelError, Problem
+from malloy_core.errors import error_on_line, line_at
 from malloy_core.project.plain_tags import plain_tags
 from malloy_core.project.sql_headers import Header, header_of
 from malloy_core.project.tag_values import TagError, read_tags
@@ -17,12 +17,12 @@ def tags_in(file: str, text: str, header: Header) -> dict[str, Any]:
     for line, note in notes:
         if note.startswith("##"):
             message = "Write this tag as #(dagster). For a folder's, write #(dagster) defaults."
-            raise refusal(file, text, line, message)
+            raise error_on_line(file, text, line, message)
     if (tags := plain_tags(note for _, note in notes)) is None:
         outline = call_once("outline", "\n".join([*(note for _, note in notes), "query: q is s"]))
         for problem in outline["problems"]:
             line = notes[min(problem.get("line", 1), len(notes)) - 1][0]
-            raise refusal(file, text, line, problem["message"])
+            raise error_on_line(file, text, line, problem["message"])
         tags = outline["definitions"][0]["tags"]
     values: dict[str, Any] = {}
     for name, value in tags.items():
@@ -30,7 +30,7 @@ def tags_in(file: str, text: str, header: Header) -> dict[str, Any]:
             values |= read_tags({name: value})
         except TagError as error:
             line = next((line for line, note in notes if name in note), notes[0][0])
-            raise refusal(file, text, line, str(error)) from None
+            raise error_on_line(file, text, line, str(error)) from None
     return values
 
 
@@ -40,20 +40,9 @@ def defaults_in(file: str, text: str) -> dict[str, Any]:
     assert header is not None
     if text[header.end :].strip("; \n"):
         message = "A file of defaults holds only comments. Move this SQL to a file of its own."
-        raise refusal(file, text, line_at(text, header.end), message)
+        raise error_on_line(file, text, line_at(text, header.end), message)
     tags = tags_in(file, text, header)
     if name := next((name for name in _OF_ONE_MODEL if name in tags), None):
         message = f'"{name.replace("_on", "=NAME")}" cannot be a default. Put it on its model.'
-        raise refusal(file, text, header.tags[0][0], message)
+        raise error_on_line(file, text, header.tags[0][0], message)
     return tags
-
-
-def line_at(text: str, offset: int) -> int:
-    return text.count("\n", 0, offset) + 1
-
-
-def refusal(file: str, text: str, line: int, message: str, column: int = 0) -> ModelError:
-    """Return the error for a fault on one line of a file."""
-    lines = text.split("\n")
-    line = min(line, len(lines))
-    return ModelError([Problem(message, file, line, column, lines[line - 1])])

@@ -2,7 +2,8 @@
 
 import re
 from functools import lru_cache
-from typing import NamedTuple
+
+from msgspec import Struct
 
 _PART = re.compile(r'"((?:[^"]|"")*)"|`([^`]*)`|([^."`]+)')
 _EXTENSION = re.compile(
@@ -11,7 +12,7 @@ _EXTENSION = re.compile(
 _SCHEME = re.compile(r"[A-Za-z][\w+.-]+://")
 
 
-class TableName(NamedTuple):
+class TableName(Struct, frozen=True):
     parts: tuple[str, ...]
     """Catalog, schema and name, or a file's folders and stem: what identifies it to a person."""
     file: str | None = None
@@ -49,6 +50,13 @@ def _file(path: str) -> TableName:
         if step not in (".", "..", "~")
     ]
     return TableName(tuple(filter(None, parts)) or ("files",), path)
+
+
+def quote(name: str, dialect: str = "duckdb") -> str:
+    """Return a column's or table's name as SQL."""
+    if dialect == "standardsql":
+        return "`" + name.replace("\\", "\\\\").replace("`", "\\`") + "`"
+    return '"' + name.replace('"', '""') + '"'
 
 
 def quote_file(path: str) -> str:

@@ -6,11 +6,12 @@ import re
 from collections import deque
 from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from collections.abc import Set as AbstractSet
-from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice, pairwise, tee
 from pathlib import Path
-from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from malloy_core.errors import DatabaseError
 from malloy_core.project.table_names import quote_file
@@ -35,7 +36,7 @@ class UnclearFile(DatabaseError):
         self.file = file
 
 
-class Row(NamedTuple):
+class Row(Struct, frozen=True):
     line: int
     number: int
     """How many rows are above it."""
@@ -48,8 +49,7 @@ class Row(NamedTuple):
         return re.sub(r'("[^"]*")+', '"', self.text.strip("\r\n"))
 
 
-@dataclass(frozen=True)
-class CsvLayout:
+class CsvLayout(Struct, frozen=True, dict=True):
     """A CSV file, as its first rows show it."""
 
     file: str

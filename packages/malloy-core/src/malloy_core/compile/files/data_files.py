@@ -2,15 +2,15 @@
 
 import glob
 import os
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from malloy_core.config import Config
 from malloy_core.errors import MissingTableError, Remedy
 
 
-@dataclass(frozen=True)
-class DataFiles:
+class DataFiles(Struct, frozen=True):
     root: Path
     config: Config
     project_dir: Path | None = None

@@ -8,7 +8,6 @@ import glob
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, Protocol
@@ -17,11 +16,11 @@ from msgspec import Struct
 
 from malloy_core import cache
 from malloy_core.compile.files.csv_layout import CsvLayout, UnclearFile, layouts_of, lenient_options
-from malloy_core.compile.files.file_values import Findings, examine_csv, examine_json, identifier
+from malloy_core.compile.files.file_values import Findings, examine_csv, examine_json
 from malloy_core.compile.files.parquet_types import require_exact
 from malloy_core.compile.types import Column
 from malloy_core.errors import DatabaseError
-from malloy_core.project.table_names import quote_file as _literal
+from malloy_core.project.table_names import quote, quote_file
 
 _FORMAT = re.compile(r"\.(csv|tsv|json|jsonl|ndjson|parquet)(\.gz|\.zst)?(\?|$)", re.IGNORECASE)
 _WHOLE_FILE = {
@@ -53,8 +52,7 @@ class Scan(Struct, frozen=True):
     with. It is only described, so that a better reading is not taken for an edit of the model."""
 
 
-@dataclass(frozen=True)
-class FileScan:
+class FileScan(Struct, frozen=True):
     """One read of a data file, glob or URL."""
 
     path: str
@@ -91,7 +89,7 @@ class FileScan:
             example = "delim=',', skip=1, header=true" if kind == "csv" else "columns={…}"
             raise DatabaseError(
                 f'The data file "{self.path}" cannot be read as a table: {where}{fault}. Correct '
-                f"the file, or read it in a SQL block, as in read_{kind}({_literal(self.path)}, "
+                f"the file, or read it in a SQL block, as in read_{kind}({quote_file(self.path)}, "
                 f"{example})."
             ) from None
         scan = Scan(written) if scan == Scan(call) else scan
@@ -224,10 +222,10 @@ class FileScan:
         replaced: list[str] = []
         for column in self._columns(hive_scan):
             if column.name in names:
-                pattern = _literal(rf".*[/\\]{re.escape(column.name)}=([^/\\]*)[/\\]")
+                pattern = quote_file(rf".*[/\\]{re.escape(column.name)}=([^/\\]*)[/\\]")
                 text = f"url_decode(regexp_extract(filename, {pattern}, 1))"
                 text = f"nullif(nullif({text}, 'NULL'), '__HIVE_DEFAULT_PARTITION__')"
-                value = f"CAST({text} AS {column.type}) AS {identifier(column.name)}"
+                value = f"CAST({text} AS {column.type}) AS {quote(column.name)}"
                 (replaced if column.name in own else added).append(value)
         star = f"* REPLACE ({', '.join(replaced)})" if replaced else "*"
         return f"(SELECT {', '.join([star, *added])} FROM {scan})"
@@ -238,7 +236,7 @@ def _with(call: str, options: str) -> str:
 
 
 def _entries(types: Mapping[str, str]) -> str:
-    return ", ".join(f"{_literal(name)}: {_literal(type_)}" for name, type_ in types.items())
+    return ", ".join(f"{quote_file(name)}: {quote_file(type_)}" for name, type_ in types.items())
 
 
 def _pinned(call: str, kind: str, columns: Sequence[Column]) -> str:

@@ -5,11 +5,13 @@ DuckDB takes the first type that every value can be cast to, and `NO` can be cas
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct
 
 from malloy_core.compile.files.csv_layout import TOTAL, CsvLayout, UnclearFile
 from malloy_core.compile.types import Column
+from malloy_core.project.table_names import quote
 
 _DIGITS = 38
 _TIMES = re.compile(r"\b(DATE|TIMESTAMP( WITH TIME ZONE)?)(?=[,)\[]|$)")
@@ -17,11 +19,10 @@ _TIMES = re.compile(r"\b(DATE|TIMESTAMP( WITH TIME ZONE)?)(?=[,)\[]|$)")
 Fetch = Callable[[str], Sequence[Any]]
 
 
-@dataclass(frozen=True)
-class Findings:
-    first: dict[str, str] = field(default_factory=dict)
+class Findings(Struct, frozen=True):
+    first: dict[str, str] = {}
     """Better types by column, with which the fingerprints in marks of format 2 are taken."""
-    later: dict[str, str] = field(default_factory=dict)
+    later: dict[str, str] = {}
     """Better types that fingerprints leave out."""
     star: str = "*"
     """What to select: no column without a name and values, and no spaces after delimiters."""
@@ -42,9 +43,9 @@ def examine_json(fetch: Fetch, texts: str, columns: Sequence[Column], *, dates: 
         fetch,
         texts,
         {c.name: _exact(c) for c in doubles},
-        {c.name: _any(identifier(c.name), beyond_64_bits) for c in doubles if c.type != "DOUBLE"},
+        {c.name: _any(quote(c.name), beyond_64_bits) for c in doubles if c.type != "DOUBLE"},
         # DuckDB picks the order of day, month and year for each value by itself.
-        {name: _any(identifier(name), r'"\d\d?-\d\d?-\d{1,4}[" ]') for name in timeless if dates},
+        {name: _any(quote(name), r'"\d\d?-\d\d?-\d{1,4}[" ]') for name in timeless if dates},
     )
     for name in lossy:
         raise UnclearFile(f'"{name}" has a whole number inside that a double would round')
@@ -62,10 +63,10 @@ def examine_csv(
     quoted, among_bare = layouts[0].quoting(names) if layouts else (set(), False)
     header = {cell.strip() for each in layouts if each.has_header for cell in each.head[0].cells}
     unnamed = [n for n in names if header and n not in header and re.fullmatch(r"column\d+", n)]
-    filled = " OR ".join(f"{identifier(name)} IS NOT NULL" for name in names)
+    filled = " OR ".join(f"{quote(name)} IS NOT NULL" for name in names)
     rows = {
         "blank": f"bool_or(NOT ({filled}))",
-        "total": f"count_if(regexp_full_match({identifier(names[0])}, '{TOTAL}')) = 1",
+        "total": f"count_if(regexp_full_match({quote(names[0])}, '{TOTAL}')) = 1",
     }
     is_spaced = bool(layouts) and layouts[0].is_spaced
     first, later, empty, flags, found = _ask(
@@ -73,7 +74,7 @@ def examine_csv(
         texts,
         {c.name: _exact(c) for c in guessed},
         {c.name: _as_written(c, c.name in quoted, among_bare) for c in guessed},
-        {name: f"count({identifier(name)}) = 0" for name in unnamed},
+        {name: f"count({quote(name)}) = 0" for name in unnamed},
         {name: f"bool_and({_is_flag(name)})" for name in names if is_spaced},
         rows if layouts and names[1:] else {},
     )
@@ -88,11 +89,11 @@ def examine_csv(
             layout.refuse_unclear_date(names, dates, f"{kind.lower()}format='{form}'")
     typed = {c.name for c in guessed if (first | later).get(c.name) != "VARCHAR"} | empty.keys()
     trimmed = ", ".join(
-        f"ltrim({identifier(name)}){'::BOOLEAN' * (name in flags)} AS {identifier(name)}"
+        f"ltrim({quote(name)}){'::BOOLEAN' * (name in flags)} AS {quote(name)}"
         for name in names
         if is_spaced and name not in typed
     )
-    star = "*" + f" EXCLUDE ({', '.join(map(identifier, empty))})" * bool(empty)
+    star = "*" + f" EXCLUDE ({', '.join(map(quote, empty))})" * bool(empty)
     star += f" REPLACE ({trimmed})" * bool(trimmed)
     return Findings(first, later, star, f" WHERE {filled}" * ("blank" in found))
 
@@ -104,13 +105,9 @@ def _ask(fetch: Fetch, texts: str, *groups: Mapping[str, str]) -> list[dict[str,
     return [{name: answer for name in group if (answer := next(answers))} for group in groups]
 
 
-def identifier(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'
-
-
 def _exact(column: Column) -> str:
     """Return an aggregate that gives a type for `0x1F`, `F` or numbers that a double rounds."""
-    text = f"trim({identifier(column.name)})"
+    text = f"trim({quote(column.name)})"
     codes = f"WHEN {_any(text, '(?i)^(0[xb]|[tfy]|no)')} THEN 'VARCHAR'"
     if column.type != "DOUBLE":
         return f"CASE {codes} END" if column.type == "BIGINT" else "NULL"
@@ -130,7 +127,7 @@ def _exact(column: Column) -> str:
 
 def _as_written(column: Column, quoted: bool, among_bare: bool) -> str:
     """Return an aggregate that gives a type for values that can only be cast to the column's."""
-    text, better = f"trim({identifier(column.name)})", "VARCHAR"
+    text, better = f"trim({quote(column.name)})", "VARCHAR"
     if column.type == "BOOLEAN":
         test = f"NOT bool_and({_is_flag(column.name)})"
     elif column.type == "TIMESTAMP":
@@ -150,7 +147,7 @@ def _as_written(column: Column, quoted: bool, among_bare: bool) -> str:
 
 
 def _is_flag(name: str) -> str:
-    return f"lower(trim({identifier(name)})) IN ('true', 'false')"
+    return f"lower(trim({quote(name)})) IN ('true', 'false')"
 
 
 def _any(text: str, pattern: str) -> str:

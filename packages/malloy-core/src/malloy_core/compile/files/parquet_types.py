@@ -4,10 +4,10 @@ import glob
 import re
 from collections.abc import Callable, Sequence
 
-from malloy_core.compile.files.file_values import Fetch, identifier
+from malloy_core.compile.files.file_values import Fetch
 from malloy_core.compile.types import Column
 from malloy_core.errors import DatabaseError
-from malloy_core.project.table_names import quote_file
+from malloy_core.project.table_names import quote, quote_file
 
 _FILES = re.compile(r"\(\s*('(?:[^']|'')*'|\[(?:'[^']*'|[^]'])*\])")
 _SCHEMAS = """SELECT list(files ORDER BY files) FROM (
@@ -40,7 +40,7 @@ def require_exact(fetch: Fetch, describe: Callable[[str], Sequence[Column]], cal
 
 def _changed(scan: str, column: Column, type_: str) -> str:
     """Return a SELECT of a value that cannot be got back from another type, or of null."""
-    name = identifier(column.name)
+    name = quote(column.name)
     read = f"TRY_CAST({name} AS {type_})"
     # As text, a double has the few digits of the decimal that it was made from.
     back = (f"TRY_CAST({each} AS {column.type})" for each in (read, f"{read}::VARCHAR"))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from msgspec.structs import replace
 from sqlglot import exp
 
-from malloy_core.errors import ModelError, Problem, suggestion
+from malloy_core.errors import ModelError, error_on_line, line_at, suggestion
 from malloy_core.project.macros.calls import CallError, expand
 from malloy_core.project.macros.definitions import SELECT, expression_of
 from malloy_core.project.macros.files import templates_of
@@ -20,17 +20,11 @@ from malloy_core.redaction import redact
 _ROWS = f"SELECT * FROM {CHECKED} AS checked WHERE NOT ("
 
 
-def with_assertions(
+def assertions_of(
     file: str, text: str, item: Definition, macro_files: Mapping[str, str]
-) -> Definition:
-    """Return a definition with what its tags assert, and with the macros in that expanded."""
-    return replace(item, assertions=tuple(_assertions(file, text, item, templates_of(macro_files))))
-
-
-def _assertions(
-    file: str, text: str, item: Definition, templates: Mapping[str, Template]
 ) -> Iterator[Assertion]:
-    tags = item.options
+    """Yield what a definition's tags assert, with the macros in that expanded."""
+    tags, templates = item.options, templates_of(macro_files)
     connection = tags.connection or next(iter(item.connections), "")
     for name, written in (*tags.assert_.items(), *tags.assert_empty.items()):
         line, is_call = _line_of(name, text, item), name in tags.assert_empty
@@ -47,10 +41,7 @@ def _assertions(
         except (CallError, ModelError) as error:
             cause = error.problems[0].message if isinstance(error, ModelError) else error
             tag = "assert_empty" if is_call else "assert"
-            problem = Problem(
-                f'In {tag} "{name}": {cause}', file, line, 0, text.split("\n")[line - 1]
-            )
-            raise ModelError([problem]) from None
+            raise error_on_line(file, text, line, f'In {tag} "{name}": {cause}') from None
 
 
 def _line_of(name: str, text: str, item: Definition) -> int:
@@ -58,7 +49,7 @@ def _line_of(name: str, text: str, item: Definition) -> int:
     tag = re.compile(rf"[\s{{,.`]{re.escape(name)}`?\s*=")
     end = text.find("\n", item.body[0])
     found = [each.start() + 1 for each in tag.finditer(text, 0, item.body[0] if item.sql else end)]
-    return text.count("\n", 0, found[-1]) + 1 if found else item.line
+    return line_at(text, found[-1]) if found else item.line
 
 
 def _condition(given: Sql | None) -> str:

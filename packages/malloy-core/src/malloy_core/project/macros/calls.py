@@ -19,7 +19,7 @@ from malloy_core.project.macros.words import (
     read_sql,
     start_of,
 )
-from malloy_core.project.sql_blocks import dialects_for, is_cte
+from malloy_core.project.sql_blocks import cte_named, dialects_for
 
 MAX_NESTING = 40
 TOO_LARGE = f"expands to over {MAX_EXPANSION:,} characters. Make a model of a part of it."
@@ -144,7 +144,9 @@ class Calls:
                 raise RefusedError("holds a query, so it needs a caller that sqlglot can parse.")
             return ""
         item = node.parent if isinstance(node.parent, exp.Table | exp.Lateral) else None
-        if hidden := next((name for name in sorted(template.tables) if is_cte(name, node)), None):
+        if hidden := next(
+            (name for name in sorted(template.tables) if cte_named(name, node)), None
+        ):
             raise RefusedError(f'reads the table "{hidden}", which a CTE hides. Rename the CTE.')
         if item and not macro.is_table:
             raise RefusedError("is an expression, and cannot stand in FROM. Define it AS TABLE.")

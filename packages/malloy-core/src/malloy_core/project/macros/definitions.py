@@ -5,13 +5,13 @@ sqlglot knows the statement only for DuckDB, so its header is read from the word
 
 import re
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
 
+from msgspec import Struct
 from sqlglot import Dialect, exp
 
-from malloy_core.errors import ModelError, Problem
+from malloy_core.errors import ModelError, Problem, line_at
 from malloy_core.project.macros.words import (
     Word,
     closing,
@@ -38,8 +38,7 @@ _USAGE = (
 )
 
 
-@dataclass(frozen=True)
-class Macro:
+class Macro(Struct, frozen=True):
     name: str
     parameters: tuple[str, ...]
     is_table: bool
@@ -82,12 +81,8 @@ def _statements(words: Sequence[Word]) -> Iterator[list[Word]]:
 
 
 def _macro(file: str, text: str, words: list[Word], dialect: str, names: Collection[str]) -> Macro:
-    line = text.count("\n", 0, words[0].start) + 1
-
     def error(message: str, word: Word = words[0]) -> ModelError:
-        return ModelError(
-            [Problem(message, file, line + text.count("\n", words[0].start, word.start))]
-        )
+        return ModelError([Problem(message, file, line_at(text, word.start))])
 
     said = [word.text.casefold() for word in words]
     at = 4 if said[1:3] == ["or", "replace"] else 2
@@ -110,7 +105,7 @@ def _macro(file: str, text: str, words: list[Word], dialect: str, names: Collect
         if said[index] == "create" and said[index + 1] in ("macro", "or"):
             raise error("End the macro above this one with a semicolon.", words[index])
 
-    body = one_line(words[first + is_table :])
+    body, line = one_line(words[first + is_table :]), line_at(text, words[0].start)
     macro = Macro(
         name, parameters, is_table, body if is_table else SELECT + body, dialect, file, line
     )

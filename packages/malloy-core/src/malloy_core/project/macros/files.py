@@ -1,10 +1,9 @@
 """A project's file, with its macros expanded."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import lru_cache
 
-from malloy_core.errors import ModelError, Problem
+from malloy_core.errors import error_at
 from malloy_core.project.macros.calls import CallError, expand
 from malloy_core.project.macros.library import templates_in
 from malloy_core.project.macros.malloy_calls import expand_malloy
@@ -19,24 +18,14 @@ def templates_of(macro_files: Mapping[str, str]) -> Mapping[str, Template]:
 def expand_file(file: str, text: str, macro_files: Mapping[str, str]) -> str:
     """Return a text with as many lines, and no call of a macro."""
     templates = templates_of(macro_files)
-    with placed_in(file, text):
+    try:
         if not is_sql(file):
             return expand_malloy(file, text, templates)
         # The model's parser blanks the header too, so both share one tree if nothing is expanded.
         end = header.end if (header := header_of(text)) else 0
         return text[:end] + expand(" " * end + text[end:], templates)[end:]
-
-
-@contextmanager
-def placed_in(file: str, text: str) -> Iterator[None]:
-    """Give a wrong call its place in a file."""
-    try:
-        yield
     except CallError as error:
-        *above, start = text[: error.offset].split("\n")
-        excerpt = text.split("\n")[len(above)]
-        problem = Problem(str(error), file, len(above) + 1, len(start) + 1, excerpt)
-        raise ModelError([problem]) from None
+        raise error_at(file, text, error.offset, str(error)) from None
 
 
 @lru_cache(4)

@@ -9,13 +9,14 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from malloy_core.errors import line_at
 from malloy_core.project.graph import Edit, edited
 from malloy_core.project.macros.calls import CallError, expand, refusal, require_arguments
 from malloy_core.project.macros.captures import RefusedError
 from malloy_core.project.macros.definitions import SELECT
 from malloy_core.project.macros.templates import STAND_IN, Template
 from malloy_core.project.manifest import EXPANDED_CALL, Definition, Span
-from malloy_core.project.notebook import is_notebook, malloy_of, split_cells
+from malloy_core.project.notebook import malloy_in
 from malloy_core.project.parser import read_in_block
 from malloy_core.project.sql_blocks import tables_in
 from malloy_core.v8 import call_once
@@ -71,7 +72,7 @@ def with_reads(file: str, text: str, items: Sequence[Definition]) -> tuple[Defin
     def completed(item: Definition) -> Definition:
         for site in calls if item.kind != "view" else ():
             if item.body[0] <= site.span[0] < item.body[1]:
-                line, sql = text.count("\n", 0, site.span[0]) + 1, site.sql or ""
+                line, sql = line_at(text, site.span[0]), site.sql or ""
                 reads, complete = tables_in(SELECT + sql, "")
                 # Each character's place in the file, which has the SQL as a string.
                 sizes = (len(_string(character)) - 2 for character in sql)
@@ -106,17 +107,13 @@ def for_other_tools(file: str, text: str) -> str:
 
     if (new := _rewritten(file, text, rewrite)) == text:
         return text
-    start = len(text) - len(_code(file, text).lstrip("; \n"))
+    start = len(text) - len(malloy_in(file, text).lstrip("; \n"))
     return new[:start] + _SQL_FUNCTIONS + new[start:]
-
-
-def _code(file: str, text: str) -> str:
-    return malloy_of(text, split_cells(file, text)) if is_notebook(file) else text
 
 
 def _sites(file: str, text: str) -> list[_Site]:
     # The parser reports what is wrong with a text that has no sites.
-    found = call_once("macroSites", _code(file, text)).get("sites", ())
+    found = call_once("macroSites", malloy_in(file, text)).get("sites", ())
     return msgspec.convert(found, list[_Site])
 
 

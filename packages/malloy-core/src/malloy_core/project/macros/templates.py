@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import count
 from typing import Literal
 
+from msgspec import Struct
 from sqlglot import Dialect, exp
 
 from malloy_core.project.macros.definitions import Macro
 from malloy_core.project.macros.scopes import only_name, tables_around
 from malloy_core.project.macros.words import Sql, Word, is_enclosed, one_line, start_of
-from malloy_core.project.sql_blocks import is_cte, meant, qualifiers
+from malloy_core.project.sql_blocks import cte_named, cte_of, each_once, meant, qualifiers
 
 MAX_EXPANSION = 100_000
 """Characters, for one call. Macros that call each other can double in size at every step."""
@@ -35,8 +35,7 @@ _UNITS = {unit.lower() for unit in Dialect.VALID_INTERVAL_UNITS} | {
 """What EXTRACT takes. Any other parameter in that place stands for the unit."""
 
 
-@dataclass(frozen=True)
-class Slot:
+class Slot(Struct, frozen=True):
     """One use of a parameter."""
 
     parameter: int
@@ -51,8 +50,7 @@ class Slot:
     """Those that the CTEs and subqueries in its FROM give, which no qualifier gets past."""
 
 
-@dataclass(frozen=True)
-class Template:
+class Template(Struct, frozen=True):
     macro: Macro
     words: tuple[Word, ...]
     slots: Mapping[int, Slot]
@@ -95,7 +93,7 @@ def with_stand_ins(macro: Macro, body: Sql) -> str:
     own = {each.name.casefold() for each in body.tree.find_all(exp.TableAlias)}
     tables = {each.name.casefold() for each in body.tree.find_all(exp.Table) if not each.alias}
     bare = (each for each in body.tree.find_all(exp.Table) if not (each.alias or each.db))
-    given = {each.name.casefold() for each in bare if not is_cte(each.name, each)}
+    given = {each.name.casefold() for each in bare if not cte_of(each)}
     lambdas = _lambda_words(body)
     # A table may be given an alias, and `raw.users.id` would then mean the caller's table.
     schemas = [span for table in body.tree.find_all(exp.Table) for span in qualifiers(table)]
@@ -109,7 +107,7 @@ def with_stand_ins(macro: Macro, body: Sql) -> str:
         if node is None:
             is_use = _is_value(body.words, at)
         elif isinstance(table := node.parent, exp.Table):
-            is_use = not (table.db or is_cte(node.name, table))
+            is_use = not (table.db or cte_named(node.name, table))
             text += "" if table.alias else f" AS {word.text}"
         elif _is_qualifier(node):
             is_use = word.name not in own | tables
@@ -135,7 +133,7 @@ def template_of(macro: Macro, body: Sql) -> Template:
             after_dot = body.words[at - 1].text == "."
             slots[word.start] = _slot(int(found[1]), names.get(word.start), after_dot, body)
     tables = [each for each in body.tree.find_all(exp.Table) if each.name and not each.db]
-    read = (each.name.casefold() for each in tables if not is_cte(each.name, each))
+    read = (each.name.casefold() for each in tables if not cte_of(each))
     return Template(
         macro,
         tuple(body.words[not macro.is_table :]),
@@ -154,7 +152,7 @@ def _slot(parameter: int, node: exp.Identifier | None, after_dot: bool, body: Sq
     select = node.parent_select if node else None
     table = only_name(around[0]) if around else None
     aliases = frozenset(_aliases(select, parameter))
-    inner = (meant(item) for item in (around[0] if around else ()))
+    inner = around[0] if around else ()
     computed = frozenset(name for each in inner for name in _computed(each, parameter))
     qualifier = table.sql(body.dialect) if table else ""
     return Slot(parameter, "expression", len(around), qualifier, aliases, computed)
@@ -167,17 +165,11 @@ def _aliases(query: exp.Expr | None, parameter: int) -> Iterator[str]:
             yield each.alias.casefold()
 
 
-def _computed(source: exp.Expr, parameter: int) -> set[str]:
-    """Return those of a source in FROM, and of all that it reads."""
-    names, waiting, seen = set[str](), [source], set()
-    while waiting:
-        if id(query := waiting.pop()) not in seen:
-            seen.add(id(query))
-            names.update(
-                n for each in query.find_all(exp.Select) for n in _aliases(each, parameter)
-            )
-            waiting += map(meant, query.find_all(exp.Table))
-    return names
+def _computed(source: exp.Expr, parameter: int) -> Iterator[str]:
+    """Yield the `_aliases` of a source in FROM, and of all that it reads."""
+    for query in each_once(source, lambda each: each.find_all(exp.Table)):
+        for select in query.find_all(exp.Select):
+            yield from _aliases(select, parameter)
 
 
 def _bound(body: Sql, names: Mapping[int, exp.Identifier]) -> Iterator[tuple[int, str]]:
@@ -191,7 +183,7 @@ def _bound(body: Sql, names: Mapping[int, exp.Identifier]) -> Iterator[tuple[int
         if (node := names.get(word.start)) is None or node.name.casefold() not in own:
             continue
         if isinstance(table := node.parent, exp.Table) and node.arg_key == "this":
-            if not table.db and is_cte(node.name, table):
+            if cte_of(table):
                 yield word.start, ""
             elif not table.alias:
                 yield word.start, f"{word.text} AS "

@@ -5,11 +5,9 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
-import sqlglot
 from sqlglot import Dialect, exp
-from sqlglot.errors import SqlglotError
 
-from malloy_core.project.sql_blocks import dialects_for, parse
+from malloy_core.project.sql_blocks import dialects_for, parse, tokens_of
 
 _NAME = re.compile(r'[^\W\d][\w$]*|".+"|`.+`', re.DOTALL)
 _GIVEN = re.compile(r"\$(?=(WATERMARK|PARTITION_[A-Z]+)(?![\w$]))")
@@ -106,9 +104,7 @@ def known_functions() -> frozenset[str]:
 
 def words_of(text: str, dialect: str) -> list[Word] | None:
     """Return None if a quote or a comment is not closed."""
-    try:
-        tokens = sqlglot.tokenize(_GIVEN.sub("_", text), dialect=dialect)
-    except SqlglotError:
+    if (tokens := tokens_of(_GIVEN.sub("_", text), dialect)) is None:
         return None
     words: list[Word] = []
     for token in tokens:

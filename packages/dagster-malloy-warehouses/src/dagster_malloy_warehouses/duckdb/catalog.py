@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from dagster_malloy_warehouses.relations import Existing, Target
 from malloy_core.compile.types import Column, CompiledQuery
 from malloy_core.errors import DatabaseError, suggestion
 
-CONSTRAINT_WORDS = "NOT NULL|DEFAULT|CHECK|UNIQUE|PRIMARY KEY|REFERENCES"
+_CONSTRAINT = re.compile("NOT NULL|DEFAULT|CHECK|UNIQUE|PRIMARY KEY|REFERENCES")
 
 
 @dataclass(frozen=True)
@@ -66,12 +67,12 @@ class DuckDBCatalog(DuckDBConnection):
             Target(name, place[0])
         )
 
-    def table_condition(self, target: Target, kind: str = "table") -> str:
+    def table_condition(self, target: Target) -> str:
         """Return the condition that finds a table's rows in the catalog's functions."""
         names = {
             "database_name": self._catalog_of(target),
             "schema_name": self.schema_of(target),
-            f"{kind}_name": target.name,
+            "table_name": target.name,
         }
         return " AND ".join(f"lower({k}) = lower({self.literal(v)})" for k, v in names.items())
 
@@ -208,14 +209,17 @@ class DuckDBCatalog(DuckDBConnection):
 
     def inspect(self, target: Target) -> Existing | None:
         self._catalog_type(target)
-        flags = f"index_count > 0, regexp_matches(sql, '{CONSTRAINT_WORDS}')"
-        for kind, listed in (("table", flags), ("view", "FALSE, FALSE")):
-            for schema, name, comment, *known in self.execute(
-                f"SELECT schema_name, {kind}_name, comment, {listed} FROM duckdb_{kind}s()"
-                f" WHERE {self.table_condition(target, kind)}"
+        catalog, (schema, name) = self.literal(self._catalog_of(target)), self.table_key(target)
+        # Every build asks this, so what Python can test is left out of the statement.
+        for kind, details in (("table", "index_count, sql"), ("view", "0, ''")):
+            for *names, comment, indexes, sql in self.execute(
+                f"SELECT schema_name, {kind}_name, comment, {details} FROM duckdb_{kind}s()"
+                f" WHERE lower({kind}_name) = lower({self.literal(name)})"
+                f" AND lower(database_name) = lower({catalog})"
             ):
-                if self.table_key(Target(name, schema)) == self.table_key(target):
-                    return Entry(kind, comment or "", (), *known)
+                if list(map(self.column_key, names)) == [schema, name]:
+                    constrained = bool(_CONSTRAINT.search(sql or ""))
+                    return Entry(kind, comment or "", (), bool(indexes), constrained)
         return None
 
     def relations(self, database: str | None, schemas: Collection[str] | None) -> Listing:

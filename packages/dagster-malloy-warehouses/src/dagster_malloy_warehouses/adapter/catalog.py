@@ -108,6 +108,13 @@ class Catalog(Connection, Syntax):
         """Return some of the target's rows, as SQL fit to follow SELECT's or DELETE's FROM."""
         return f"{self._own_rows(target)} WHERE {condition}"
 
+    def _is_target(self, target: Target, schema: str, name: str) -> str:
+        """Return the condition that these two columns of a system view name the target."""
+        return (
+            f"{schema} = {self.literal(self.schema_of(target))}"
+            f" AND {name} = {self.literal(self.name_of(target))}"
+        )
+
     def table_key(self, target: Target) -> tuple[str, str]:
         """Return what is equal for two spellings of one table, within its database."""
         return self.column_key(self.schema_of(target)), self.column_key(self.name_of(target))

@@ -52,6 +52,8 @@ class Writer(Catalog):
     """Whether COUNT(*) of a whole table reads next to nothing, as in a columnar store."""
     changed_rows = 0
     """How many rows the last statement changed."""
+    _rows_written: int | None = None
+    """How many rows `replace` gave the table, if the database reported that."""
     tries = 1
     """Which try of `run_exclusively` this is, counting those that ended in `_give_way`."""
 
@@ -160,7 +162,7 @@ class Writer(Catalog):
 
     def count_table(self, target: Target) -> int:
         """Return how many rows the target has, just after `replace`."""
-        known = self.known_row_count(target)
+        known = self.known_row_count(target) if self._rows_written is None else self._rows_written
         return self.count(self._own_rows(target)) if known is None else known
 
     def cheap_row_count(self, target: Target) -> int | None:

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from dagster_malloy_warehouses.adapter.catalog import Listing
 from dagster_malloy_warehouses.duckdb.connection import DuckDBConnection
@@ -168,19 +169,24 @@ class DuckDBCatalog(DuckDBConnection):
     def _scanned(self, select: str) -> list[str]:
         """Return the tables in a query's plan, before the optimizer drops any scan."""
         self.execute("SET SESSION explain_output = 'all'")
-        try:
-            plans = dict(self.execute(f"EXPLAIN (FORMAT JSON)\n{select}"))
-        except DatabaseError:  # The build meets the same fault, and reports it.
-            self.pause(0)
-            return []
-        steps = json.loads(plans["logical_plan"])
-        for step in steps:
-            steps += step["children"]
+        steps = self._plan(select, "logical_plan")
         tables = [(s["name"], name) for s in steps if (name := s["extra_info"].get("Table"))]
         # An extension's scan gives no schema. No table of ours is in an attached Postgres.
         in_lakes = [name for scan, name in tables if scan == "DUCKLAKE_SCAN"]
         others = [name for scan, name in tables if scan not in ("DUCKLAKE_SCAN", "POSTGRES_SCAN")]
         return others + (self._lake_tables(select, in_lakes) if in_lakes else [])
+
+    def _plan(self, select: str, stage: str) -> list[dict[str, Any]]:
+        """Return the steps of a query's `logical_plan` or `physical_plan`, or none if it fails."""
+        try:
+            plans = dict(self.execute(f"EXPLAIN (FORMAT JSON)\n{select}"))
+        except DatabaseError:  # Whatever runs the query meets the same fault, and reports it.
+            self.pause(0)
+            return []
+        steps: list[dict[str, Any]] = json.loads(plans[stage])
+        for step in steps:
+            steps += step["children"]
+        return steps
 
     def _lake_tables(self, select: str, names: Collection[str]) -> list[str]:
         """Return the DuckLake tables that a query scans or, in doubt, all with those names."""

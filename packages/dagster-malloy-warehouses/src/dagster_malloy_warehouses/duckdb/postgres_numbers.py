@@ -3,7 +3,6 @@
 It reads a `numeric` with no precision, or with more than 38 digits, as a DOUBLE.
 """
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -43,14 +42,7 @@ class DuckDBPostgresNumbers(DuckDBCatalog):
 
     def _postgres_scans(self, select: str) -> Iterator[tuple[str, list[str]]]:
         """Yield the name of each Postgres table in a query's plan, and the columns it reads."""
-        try:
-            plans = dict(self.execute(f"EXPLAIN (FORMAT JSON)\n{select}"))
-        except DatabaseError:  # Whatever runs the query meets the same fault, and reports it.
-            self.pause(0)
-            return
-        steps = json.loads(plans["physical_plan"])
-        for step in steps:
-            steps += step["children"]
+        for step in self._plan(select, "physical_plan"):
             if step["name"].strip() == "POSTGRES_SCAN":
                 read = step["extra_info"].get("Projections", [])
                 yield step["extra_info"]["Table"], [read] if isinstance(read, str) else read

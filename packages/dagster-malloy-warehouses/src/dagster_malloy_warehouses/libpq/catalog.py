@@ -72,8 +72,7 @@ class LibpqCatalog(LibpqConnection):
         """Return the FROM and WHERE clauses that find the target in pg_class, as `c`."""
         return (
             "FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace"
-            f" WHERE n.nspname = {self.literal(self.schema_of(target))}"
-            f" AND c.relname = {self.literal(self.name_of(target))}"
+            f" WHERE {self._is_target(target, 'n.nspname', 'c.relname')}"
         )
 
     def _has_schema(self, target: Target) -> bool:

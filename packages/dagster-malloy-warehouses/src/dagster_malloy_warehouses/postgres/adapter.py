@@ -36,7 +36,6 @@ class PostgresAdapter(PostgresCatalog):
     privileges = (
         *("select", "insert", "update", "delete", "truncate", "references", "trigger", "maintain"),
     )
-    _row_count: int | None = None
 
     def needs_staging(self, spec: TableSpec) -> bool:
         # CREATE TABLE AS can run in parallel and INSERT cannot, but for a small query the
@@ -55,7 +54,7 @@ class PostgresAdapter(PostgresCatalog):
         self.sqlstate = None
         try:
             with self.transaction(begin):
-                self._entries, self._is_locked, self._row_count = {}, True, None
+                self._entries, self._is_locked, self._rows_written = {}, True, None
                 yield
         except DatabaseError:
             if self.sqlstate not in (_LOCK_TIMEOUT, _DEADLOCK):
@@ -158,7 +157,7 @@ class PostgresAdapter(PostgresCatalog):
             return self.execute_all([empty]) + self.insert(spec, remade=True)
         ran = super().create(spec, remade=False)
         self._is_remade = True
-        self._row_count = self.changed_rows
+        self._rows_written = self.changed_rows
         return ran
 
     def insert(self, spec: TableSpec, *, remade: bool) -> list[str]:
@@ -167,7 +166,7 @@ class PostgresAdapter(PostgresCatalog):
             ran, self._is_remade = [self._copy_frozen(spec)], True
         else:
             ran = super().insert(spec, remade=remade)
-        self._row_count = self.changed_rows
+        self._rows_written = self.changed_rows
         return ran
 
     def _copy_frozen(self, spec: TableSpec) -> str:
@@ -188,9 +187,6 @@ class PostgresAdapter(PostgresCatalog):
                 while chunk := file.read(_CHUNK_BYTES):
                     rows.write(chunk)
         return f"{read};\n{write}"
-
-    def count_table(self, target: Target) -> int:
-        return super().count_table(target) if self._row_count is None else self._row_count
 
     def cheap_row_count(self, target: Target) -> int | None:
         # The table's parts or children would each have a size of their own.

@@ -35,7 +35,7 @@ class RedshiftCatalog(RedshiftConnection):
     def may_vary(self, paths: Collection[str], functions: Collection[str]) -> bool:
         views = list(filter(None, map(self._target_in, paths)))
         for view in views:
-            where = self.is_target(view, "schemaname", "viewname")
+            where = self._is_target(view, "schemaname", "viewname")
             for (sql,) in self.execute(f"SELECT definition FROM pg_catalog.pg_views WHERE {where}"):
                 if MAY_VARY.search(sql):
                     return True
@@ -51,7 +51,7 @@ class RedshiftCatalog(RedshiftConnection):
 
     def before_drop(self, target: Target) -> None:
         if self._sees_policies():
-            where = self.is_target(target, "relschema", "relname")
+            where = self._is_target(target, "relschema", "relname")
             secured = self.execute(f"SELECT 1 FROM svv_rls_relation WHERE is_rls_on AND {where}")
             lost = ["row-level security"] * bool(secured)
             lost += ["masking policy"] * bool(self.masked_columns(target))
@@ -84,19 +84,13 @@ class RedshiftCatalog(RedshiftConnection):
         return "sys:secadmin" in roles
 
     def masked_columns(self, target: Target) -> set[str]:
-        where = self.is_target(target, "schema_name", "table_name")
+        where = self._is_target(target, "schema_name", "table_name")
         rows = self.execute(f"SELECT output_columns FROM svv_attached_masking_policy WHERE {where}")
         return {name.partition(".")[0] for (names,) in rows for name in json.loads(names)}
 
-    def is_target(self, target: Target, schema: str, name: str) -> str:
-        return (
-            f"{schema} = {self.literal(self.schema_of(target))}"
-            f" AND {name} = {self.literal(self.name_of(target))}"
-        )
-
     def grants(self, target: Target) -> set[Grant]:
         listed = "privilege_type, identity_type, identity_name"
-        where = self.is_target(target, "namespace_name", "relation_name")
+        where = self._is_target(target, "namespace_name", "relation_name")
         rows = self.execute(
             f"SELECT {listed}, admin_option, '' FROM svv_relation_privileges WHERE {where}"
         ) + self.execute(
@@ -141,7 +135,7 @@ class RedshiftCatalog(RedshiftConnection):
         rows = self.execute(
             "SELECT column_name, sortkey, distkey FROM svv_redshift_columns"
             " WHERE database_name = current_database()"
-            f" AND {self.is_target(target, 'schema_name', 'table_name')} ORDER BY ABS(sortkey)"
+            f" AND {self._is_target(target, 'schema_name', 'table_name')} ORDER BY ABS(sortkey)"
         )
         return {
             "sort": [name for name, position, _ in rows if position],

@@ -157,11 +157,10 @@ class SnowflakeAdapter(SnowflakeCatalog):
 
     def _keeps_columns(self, view: TableSpec) -> bool:
         # Not `existing.columns`: a view that can no longer be read has none.
+        columns = f"{self.quote(self._catalog_of(view.target))}.information_schema.columns"
+        where = self._is_target(view.target, "table_schema", "table_name")
         old = self.execute(
-            f"SELECT column_name FROM {self.quote(self._catalog_of(view.target))}"
-            ".information_schema.columns"
-            f" WHERE table_schema = {self.literal(self.schema_of(view.target))}"
-            f" AND table_name = {self.literal(self.name_of(view.target))} ORDER BY ordinal_position"
+            f"SELECT column_name FROM {columns} WHERE {where} ORDER BY ordinal_position"
         )
         return old == [(column.name,) for column in view.columns[: len(old)]]
 

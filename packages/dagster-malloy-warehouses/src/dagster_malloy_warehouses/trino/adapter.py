@@ -46,7 +46,6 @@ class TrinoAdapter(TrinoCatalog):
     def __init__(self, resource: Any) -> None:
         super().__init__(resource)
         self._last_stage = ("", "")
-        self._rows_written = 0
         self._columns_written: dict[Target, tuple[Column, ...]] = {}
         """What `replace` converted a target's columns to, or none if only Trino can tell."""
 
@@ -54,9 +53,6 @@ class TrinoAdapter(TrinoCatalog):
         from dagster_malloy_warehouses.trino.views import hazards
 
         return super().view_hazards(query) or hazards(self, query.sql)
-
-    def count_table(self, target: Target) -> int:
-        return self._rows_written
 
     def written_columns(self, target: Target, built: tuple[Column, ...]) -> tuple[Column, ...]:
         return self._columns_written.pop(target, built) or self.stored_columns(
@@ -301,9 +297,5 @@ class TrinoAdapter(TrinoCatalog):
 
     def _annotate_columns(self, spec: TableSpec, stored: dict[str, str]) -> list[str]:
         """Set the columns' comments that are not among the `stored` ones."""
-        relation = self.relation(spec.target)
-        return self.execute_all(
-            f"COMMENT ON COLUMN {relation}.{self.quote(name)} IS {self.literal(doc)}"
-            for name, doc in spec.docs.items()
-            if stored.get(self.column_key(name)) != doc
-        )
+        docs = {n: doc for n, doc in spec.docs.items() if stored.get(self.column_key(n)) != doc}
+        return self.execute_all(self.comment_statements(dataclasses.replace(spec, docs=docs))[1:])

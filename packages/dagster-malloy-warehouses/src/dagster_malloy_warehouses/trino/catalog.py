@@ -76,12 +76,11 @@ class TrinoCatalog(TrinoConnection):
                     return table
             except DatabaseError as error:
                 _log.debug("Looking for %s in the catalog instead: %s", target, error)
-        catalog, schema, name = map(
-            self.literal, (self._catalog_of(target), self.schema_of(target), self.name_of(target))
-        )
+        catalog = self.literal(self._catalog_of(target))
+        named = self._is_target(target, "schema_name", "table_name")
         for kind, comment in self.execute(
             "SELECT table_type, (SELECT comment FROM system.metadata.table_comments"
-            f" WHERE catalog_name = {catalog} AND schema_name = {schema} AND table_name = {name})"
+            f" WHERE catalog_name = {catalog} AND {named})"
             f" FROM {self.listing(target, 'tables')}"
         ):
             return _existing(kind, comment)

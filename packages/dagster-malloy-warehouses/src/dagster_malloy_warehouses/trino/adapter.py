@@ -50,9 +50,10 @@ class TrinoAdapter(TrinoCatalog):
         """What `replace` converted a target's columns to, or none if only Trino can tell."""
 
     def view_hazards(self, query: CompiledQuery) -> list[str]:
-        from dagster_malloy_warehouses.trino.views import hazards
+        from dagster_malloy_warehouses.build.view_safety import zone_hazards
+        from dagster_malloy_warehouses.trino.views import TrinoFinder
 
-        return super().view_hazards(query) or hazards(self, query.sql)
+        return super().view_hazards(query) or zone_hazards(self, query.sql, TrinoFinder)
 
     def written_columns(self, target: Target, built: tuple[Column, ...]) -> tuple[Column, ...]:
         return self._columns_written.pop(target, built) or self.stored_columns(

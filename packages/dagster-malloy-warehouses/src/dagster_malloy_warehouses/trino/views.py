@@ -3,18 +3,12 @@
 from sqlglot import exp
 from sqlglot.optimizer.scope import Scope
 
-from dagster_malloy_warehouses.adapter import Adapter
-from dagster_malloy_warehouses.build.view_safety import Finder, zone_hazards
+from dagster_malloy_warehouses.build.view_safety import Finder
 
 _ZONE_OF_SESSION = ("current_timezone", "from_iso8601_timestamp", "parse_datetime")
 
 
-def hazards(adapter: Adapter, sql: str) -> list[str]:
-    """Name each part of a SELECT whose value a reader's time zone could change."""
-    return zone_hazards(adapter, sql, _TrinoFinder)
-
-
-class _TrinoFinder(Finder):
+class TrinoFinder(Finder):
     """Unlike Postgres, Trino takes a plain timestamp before AT TIME ZONE to be in the session's."""
 
     def _is_local(self, node: exp.Expr, scope: Scope) -> bool:

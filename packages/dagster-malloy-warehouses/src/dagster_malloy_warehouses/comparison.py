@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any, Literal
 
+from msgspec import Struct
+
 from dagster_malloy_warehouses.adapter import Adapter, MergeKey
 from dagster_malloy_warehouses.build.column_order import reordering
 from dagster_malloy_warehouses.syntax import FLOAT_DIGITS, RESULT, select_from, subquery
@@ -61,8 +63,7 @@ class Comparison:
         return retyped or bool(self.reordered or self.added or self.removed or self.changed)
 
 
-@dataclass(frozen=True)
-class _Pair:
+class _Pair(Struct, frozen=True):
     """One column on both sides, under a name that no user's column can clash with."""
 
     name: str

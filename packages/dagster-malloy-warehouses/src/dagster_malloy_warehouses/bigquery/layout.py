@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from google.cloud.bigquery import Table
+from msgspec import Struct
 
 from dagster_malloy_warehouses.bigquery import types as bigquery_types
 from dagster_malloy_warehouses.relations import TableSpec
@@ -20,8 +19,7 @@ _GRAINS = ("HOUR", "DAY", "MONTH", "YEAR")
 _MAX_PARTITIONS = 4000
 
 
-@dataclass(frozen=True)
-class Partitioning:
+class Partitioning(Struct, frozen=True):
     """Native partitions. They are in UTC, and need not line up with Dagster's."""
 
     column: Column

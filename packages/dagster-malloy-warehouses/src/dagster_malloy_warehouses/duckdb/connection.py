@@ -7,12 +7,12 @@ import threading
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import duckdb
+from msgspec import Struct
 
 from dagster_malloy_warehouses.adapter import Adapter
 from dagster_malloy_warehouses.duckdb.attachments import attachments, prepare, shared_name
@@ -38,8 +38,7 @@ _kept_open: dict[str, ExitStack] = {}
 _VIEW = "dagster_malloy_batch"
 
 
-@dataclass
-class _Loan:
+class _Loan(Struct):
     """A batch that can be taken back. DuckDB holds what was registered until the commit."""
 
     batch: pa.RecordBatch

@@ -3,7 +3,8 @@
 import re
 from abc import abstractmethod
 from collections.abc import Collection
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from dagster_malloy_warehouses.adapter.catalog import Listing
 from dagster_malloy_warehouses.libpq.connection import LibpqConnection
@@ -22,7 +23,7 @@ KINDS = {
 }
 
 
-class Grant(NamedTuple):
+class Grant(Struct, frozen=True, order=True):
     """One privilege on a table or view, or on one of its columns."""
 
     privilege: str

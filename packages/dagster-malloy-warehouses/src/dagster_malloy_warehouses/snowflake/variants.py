@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from dagster_malloy_warehouses.adapter import Adapter
@@ -23,8 +23,7 @@ _TYPE = (
 )
 
 
-@dataclass
-class _Shape:
+class _Shape(Struct):
     types: set[str] = field(default_factory=set)
     members: dict[str | None, _Shape] = field(default_factory=dict)
     """By name. An array's elements are under None."""

@@ -8,6 +8,8 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import msgspec
+
 from dagster_malloy_warehouses.adapter import MergeKey
 from dagster_malloy_warehouses.adapter.writer import STAGE_PREFIX
 from dagster_malloy_warehouses.relations import Existing, TableSpec, Target
@@ -127,7 +129,7 @@ class TrinoAdapter(TrinoCatalog):
         if listed := types.select_list(columns, types.for_iceberg):
             spec = dataclasses.replace(spec, select=select_from(spec.select, listed))
         stored = (types.converted("", each, types.for_iceberg)[1] for each in columns)
-        return spec, [dataclasses.replace(t, label=self.column_key(t.label)) for t in stored]
+        return spec, [msgspec.structs.replace(t, label=self.column_key(t.label)) for t in stored]
 
     def _replace_table(
         self, spec: TableSpec, stored: list[types.Type], existing: Existing | None

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from dagster_malloy_warehouses.syntax import quoted
 from malloy_core.compile.types import Column
@@ -17,8 +19,7 @@ _STORED_AS = {
 ZONED = "timestamp with time zone"
 
 
-@dataclass(frozen=True)
-class Type:
+class Type(Struct, frozen=True):
     """A type. The parts of an array are its elements, and those of a map its keys and values."""
 
     name: str

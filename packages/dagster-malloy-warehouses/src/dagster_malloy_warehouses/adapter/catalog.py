@@ -198,7 +198,7 @@ class Catalog(Connection, Syntax):
         return None
 
     def rows_version(self, target: Target) -> str:
-        """Return what each change to a table's rows alters, if no lock or mark can show that."""
+        """Return a version of a table's rows, where no lock or mark shows that they changed."""
         return ""
 
     def table_version(self, path: str) -> str | None:
@@ -216,7 +216,7 @@ class Catalog(Connection, Syntax):
         return found
 
     def may_vary(self, paths: Collection[str], functions: Collection[str]) -> bool:
-        """Tell whether a view or function with one of these names is known to hold chance."""
+        """Tell whether one of these views or functions could give other rows on a second read."""
         views = self._view_definitions(paths)
         beneath = [each for path in views for each in self.view_reads(path)]
         return any(map(MAY_VARY.search, (views | self._view_definitions(beneath)).values()))
@@ -247,7 +247,7 @@ class Catalog(Connection, Syntax):
         return {}
 
     def _view_homes(self, path: str) -> list[Target]:
-        """Return the tables beside which a view looks for a short name."""
+        """Return a target in each schema where a view looks for an unqualified name."""
         return [view] if (view := self._target_in(path)) else []
 
     def possible_views(self, paths: Collection[str]) -> Collection[str]:

@@ -43,7 +43,7 @@ class Writer(Catalog):
     which `create_statement` and `apply_layout` take from `spec.layout`."""
     transient_tables: ClassVar[bool] = False
     privileges: ClassVar[tuple[str, ...]] = ()
-    """Those that a table can have, each a word in lower case. With none, grants are skipped."""
+    """The privileges that a table can have, in lower case. With none, grants are skipped."""
     revokes_cascade: ClassVar[bool] = False
     """Whether REVOKE needs CASCADE, to reach those to whom a role has passed a privilege on."""
     counts_changes: ClassVar[bool] = False

@@ -191,7 +191,7 @@ class DuckDBCatalog(DuckDBConnection):
     def _lake_tables(self, select: str, names: Collection[str]) -> list[str]:
         """Return the DuckLake tables that a query scans or, in doubt, all with those names."""
         [(text,)] = self.execute(f"SELECT json_serialize_plan({self.literal(select)})")
-        if steps := json.loads(text).get("plans"):  # There is none with a scan of a CSV, for one.
+        if steps := json.loads(text).get("plans"):  # A scan of a CSV, for example, has no plan.
             for step in steps:
                 steps += step["children"]
             scans = (step["function_data"] for step in steps if step.get("name") == "ducklake_scan")

@@ -70,7 +70,7 @@ class SnowflakeAdapter(SnowflakeCatalog):
     def _body(self, spec: TableSpec) -> str:
         select, schema, database = spec.select, self.session_schema, self.session_database
         if spec.kind == "table":
-            # Or automatic clustering would write the table again, for credits, after each build.
+            # Unsorted rows would be written again by automatic clustering, which costs credits.
             order = ", ".join(f"{RESULT}.{self.quote(name)}" for name in spec.layout.cluster_by)
             return f"{select_from(select)}\nORDER BY {order}" if order else select
         moved = spec.target.database and database

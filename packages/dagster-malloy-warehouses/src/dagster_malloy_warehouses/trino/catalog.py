@@ -126,7 +126,7 @@ class TrinoCatalog(TrinoConnection):
         return self._view_definitions(paths).keys()
 
     def _view_homes(self, path: str) -> list[Target]:
-        # Trino does not say in which schema a view looks for a bare name, so take both.
+        # A bare name is in the view's schema or the session's. Trino does not say which.
         [view] = super()._view_homes(path)
         return [view, *(replace(view, schema=schema) for schema in self.search_path())]
 

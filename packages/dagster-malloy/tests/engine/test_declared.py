@@ -6,6 +6,7 @@ import dagster as dg
 import pytest
 
 from dagster_malloy import MalloyError
+from dagster_malloy.engine import rules
 from dagster_malloy.engine.graph.builder import Naming, build_graph
 from dagster_malloy.engine.options import GraphOptions
 from dagster_malloy_warehouses.duckdb.adapter import DuckDBAdapter
@@ -356,3 +357,19 @@ def test_a_warning_cannot_cancel_blocking_on_another_line(shop):
     tags = "#(dagster) not_null=[id] blocking\n#(dagster) unique=[id] severity=warn\n"
     with pytest.raises(MalloyError, match="none would block"):
         shop.load(tags + "query: q is orders -> { select: id }")
+
+
+def test_rules_are_hashed_as_in_the_marks_of_earlier_releases():
+    hashed = {
+        rules.Unique(("a", "b")): "Unique(columns=('a', 'b'))",
+        rules.PrimaryKey("a"): "PrimaryKey(column='a')",
+        rules.NotNull("a"): "NotNull(column='a')",
+        rules.AcceptedValues("a", ("x",)): "AcceptedValues(column='a', values=('x',))",
+        rules.Between("a", "1", None): "Between(column='a', low='1', high=None)",
+        rules.References("a", "o", "b"): "References(column='a', owner='o', owner_column='b')",
+        rules.Freshness("a", None, None): "Freshness(column='a', warn=None, error=None)",
+        rules.JoinOne("j"): "JoinOne(join='j')",
+        rules.Condition("n", "A", "a", ()): "Condition(name='n', sql='a', spans=(), columns=())",
+        rules.NoRows("n", "None."): "NoRows(name='n')",
+    }
+    assert list(map(repr, hashed)) == list(hashed.values())

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
+
+from msgspec import Struct
 
 from dagster_malloy_warehouses.relations import Target
 from malloy_core.errors import ModelError, Problem
@@ -24,14 +26,13 @@ class Table:
     path: str = field(compare=False)
 
 
-@dataclass(frozen=True)
-class Dep:
+class Dep(Struct, frozen=True):
     """An asset key that a `deps=` tag names."""
 
     key: str
 
 
-class Place(NamedTuple):
+class Place(Struct, frozen=True):
     """Where a connection leads. Its catalog and default schema are known only from a config."""
 
     identity: str
@@ -150,12 +151,12 @@ class Lineage:
         self, connection: str, schema: str | None, name: str, database: str | None = None
     ) -> Slot:
         """Return what is equal for two ways of naming one table."""
-        identity, catalog, default = self._place(connection)
+        place = self._place(connection)
         database = (database or "").casefold()
-        database = "" if database == (catalog or "").casefold() else database
-        schema = (schema or "").casefold()
+        database = "" if database == (place.catalog or "").casefold() else database
+        schema, default = (schema or "").casefold(), place.schema
         is_default = schema == default.casefold() if default else schema in _DEFAULT_SCHEMAS
-        return identity, database, "" if is_default else schema, name.casefold()
+        return place.identity, database, "" if is_default else schema, name.casefold()
 
 
 def reads_itself(node: Node, target: Target, where: str) -> Problem:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from msgspec import Struct
+
 from dagster_malloy.engine.lineage import Lineage, Table
 from dagster_malloy.engine.options import GraphOptions, serving
 from dagster_malloy.engine.rollup_edges import RollupEdges
@@ -70,8 +72,7 @@ class Model:
         return [key for key in keys if not (key == self.key and self.is_partitioned)]
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class Check:
+class Check(Struct, frozen=True, eq=False):
     """A check, and the asset that it attaches to."""
 
     node: Node

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from textwrap import indent
 from typing import TypeVar
+
+from msgspec import Struct
 
 from dagster_malloy.engine.models import Check, key_text
 from dagster_malloy.engine.plan import Task
@@ -18,33 +19,28 @@ T = TypeVar("T")
 _ROWS_IN_MESSAGE = 3
 
 
-@dataclass(frozen=True)
-class Started:
+class Started(Struct, frozen=True):
     task: Task
 
 
-@dataclass(frozen=True)
-class Waiting:
+class Waiting(Struct, frozen=True):
     """A task, or the run as a whole, waits for a lock or a file."""
 
     label: str
     reason: str
 
 
-@dataclass(frozen=True)
-class Note:
+class Note(Struct, frozen=True):
     """A line for the log, about the run as a whole."""
 
     text: str
 
 
-@dataclass(frozen=True)
-class Idle:
+class Idle(Struct, frozen=True):
     """Nothing has happened for a moment, so this is a good time to show what was buffered."""
 
 
-@dataclass(frozen=True)
-class Finished:
+class Finished(Struct, frozen=True):
     task: Task
     outcome: Outcome
     position: int = 0
@@ -52,8 +48,7 @@ class Finished:
     total: int = 0
 
 
-@dataclass(frozen=True)
-class Skipped:
+class Skipped(Struct, frozen=True):
     """A task did not run, because something that it needs failed."""
 
     task: Task

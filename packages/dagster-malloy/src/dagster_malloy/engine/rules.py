@@ -1,14 +1,18 @@
-"""What a declared check asks of a source's or a query's rows."""
+"""What a declared check asks of a source's or a query's rows.
+
+A rule's `repr` is hashed into the marks of stored tables, so its class and fields keep their names.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
 
+from msgspec import Struct
+
 from malloy_core.project.manifest import Definition, Span
 
 
-@dataclass(frozen=True)
-class _OnColumn:
+class _OnColumn(Struct, frozen=True):
     column: str
 
     @property
@@ -16,8 +20,7 @@ class _OnColumn:
         return (self.column,)
 
 
-@dataclass(frozen=True)
-class Unique:
+class Unique(Struct, frozen=True):
     columns: tuple[str, ...]
 
     @property
@@ -28,16 +31,14 @@ class Unique:
         return f"No two rows have the same {' and '.join(self.columns)}."
 
 
-@dataclass(frozen=True)
-class PrimaryKey(_OnColumn):
+class PrimaryKey(_OnColumn, frozen=True):
     name = "primary_key"
 
     def __str__(self) -> str:
         return f"The primary key {self.column} is unique and never null."
 
 
-@dataclass(frozen=True)
-class NotNull(_OnColumn):
+class NotNull(_OnColumn, frozen=True):
     @property
     def name(self) -> str:
         return f"not_null_{self.column}"
@@ -46,8 +47,7 @@ class NotNull(_OnColumn):
         return f"{self.column} is never null."
 
 
-@dataclass(frozen=True)
-class AcceptedValues(_OnColumn):
+class AcceptedValues(_OnColumn, frozen=True):
     values: tuple[str, ...]
 
     @property
@@ -58,8 +58,7 @@ class AcceptedValues(_OnColumn):
         return f"{self.column} is one of: {', '.join(self.values)}."
 
 
-@dataclass(frozen=True)
-class Between(_OnColumn):
+class Between(_OnColumn, frozen=True):
     low: str | None
     high: str | None
 
@@ -72,8 +71,7 @@ class Between(_OnColumn):
         return f"{self.column} is {' and '.join(filter(None, ends))}."
 
 
-@dataclass(frozen=True)
-class References(_OnColumn):
+class References(_OnColumn, frozen=True):
     owner: str
     owner_column: str
 
@@ -85,8 +83,7 @@ class References(_OnColumn):
         return f"Every {self.column} is in {self.owner}.{self.owner_column}."
 
 
-@dataclass(frozen=True)
-class Freshness(_OnColumn):
+class Freshness(_OnColumn, frozen=True):
     warn: timedelta | None
     error: timedelta | None
 
@@ -97,8 +94,7 @@ class Freshness(_OnColumn):
         return f"The newest {self.column} is at most {limit} old."
 
 
-@dataclass(frozen=True)
-class JoinOne:
+class JoinOne(Struct, frozen=True):
     join: str
 
     @property

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Sequence
 from datetime import datetime, timedelta
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from dagster_malloy.engine.checks.assertions import with_columns
 from dagster_malloy.engine.checks.conditions import CheckedRows
@@ -26,7 +27,7 @@ from malloy_core.compile.derived import select
 from malloy_core.compile.types import CompiledQuery, Field
 
 
-class _Aggregate(NamedTuple):
+class _Aggregate(Struct, frozen=True):
     sql: str
     where: str = ""
     """The only rows that can change it."""

@@ -1,7 +1,8 @@
 """Which rows a check sees: staged or published ones, of a partition or of the whole table."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from dagster_malloy.engine.context import Context
 from dagster_malloy.engine.models import Check, Key, Model
@@ -20,15 +21,14 @@ from malloy_core.compile.types import Field
 from malloy_core.project.graph import Node
 
 
-@dataclass(frozen=True)
-class Scope:
+class Scope(Struct, frozen=True):
     """The rows of one check's asset. `rows` and `table` are empty unless a build is audited."""
 
     context: Context
     check: Check
-    rows: Mapping[Key, str] = field(default_factory=dict)
+    rows: Mapping[Key, str] = {}
     """The staged rows: of a partitioned table, those of the run's partitions."""
-    table: Mapping[Key, str] = field(default_factory=dict)
+    table: Mapping[Key, str] = {}
     """The whole table, as it would be after the run."""
     is_dry: bool = False
     """The check is only compiled, so no row may be read."""

@@ -3,10 +3,12 @@
 import glob
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
+
+from msgspec import Struct
 
 from dagster_malloy.engine.context import Context
 from dagster_malloy.engine.export.rewriting import Rewriter
@@ -30,20 +32,19 @@ _PUBLIC = {
 }
 
 
-@dataclass
-class Package:
+class Package(Struct):
     """What the loads of a project have added so far."""
 
-    models: dict[Path, str] = field(default_factory=dict)
+    models: dict[Path, str] = {}
     """The new text of each model, by the path of the original."""
-    data_files: dict[str, Path] = field(default_factory=dict)
+    data_files: dict[str, Path] = {}
     """The files to copy, by their paths in the package."""
-    connections: dict[str, dict[str, Any]] = field(default_factory=dict)
-    reading_tables: dict[str, None] = field(default_factory=dict)
+    connections: dict[str, dict[str, Any]] = {}
+    reading_tables: dict[str, None] = {}
     """The labels of the models that read their tables."""
-    computed: dict[str, str] = field(default_factory=dict)
+    computed: dict[str, str] = {}
     """Why each other stored model is still computed, by its label."""
-    notes: dict[str, None] = field(default_factory=dict)
+    notes: dict[str, None] = {}
 
 
 @dataclass(frozen=True)

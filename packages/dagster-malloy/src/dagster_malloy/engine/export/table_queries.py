@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from dagster_malloy.engine.context import Context
 from dagster_malloy.engine.models import Model
@@ -14,8 +15,7 @@ from malloy_core.errors import MalloyError
 from malloy_core.project.graph import Node
 
 
-@dataclass(frozen=True)
-class TableQuery:
+class TableQuery(Struct, frozen=True):
     """What takes the place of the expression that a table stores."""
 
     text: str

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from msgspec import structs
+
 from dagster_malloy.engine.graph.imports import imported_guards
 from dagster_malloy.engine.graph.keys import plain_name
 from dagster_malloy.engine.graph.validation import without_impossible_blocking
@@ -144,7 +146,7 @@ def _named_apart(checks: Sequence[Check]) -> list[Check]:
         return bool(check.rule and not is_own and uses[check.key, check.name] > 1)
 
     return [
-        replace(check, name=plain_name(f"{check.node.name}_{check.name}"))
+        structs.replace(check, name=plain_name(f"{check.node.name}_{check.name}"))
         if clashes(check)
         else check
         for check in checks
@@ -167,7 +169,7 @@ def with_check_deps(graph: ModelGraph, checks: Sequence[Check]) -> ModelGraph:
         models=models,
         by_node={model.node.id: model for model in models.values()},
         own=own,
-        checks=tuple(replace(check, model=models.get(check.key)) for check in checks),
+        checks=tuple(structs.replace(check, model=models.get(check.key)) for check in checks),
     )
 
 

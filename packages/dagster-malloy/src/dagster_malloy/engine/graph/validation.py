@@ -1,8 +1,9 @@
 """Keeps cycles out of a graph: those that its keys form, and those that blocking checks would."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
+
+from msgspec.structs import replace
 
 from dagster_malloy.engine.lineage import sort_or_refuse
 from dagster_malloy.engine.models import Check, Key, ModelGraph, key_text

@@ -1,7 +1,8 @@
 """Finds the column or field that `TABLE.COLUMN` or `SOURCE.FIELD` names."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from dagster_malloy.engine.checks.guards import is_same_table
 from dagster_malloy.engine.column_uses import Reference, owner_key, reference, uses_of
@@ -13,8 +14,7 @@ from malloy_core.project.graph import Node
 from malloy_core.project.table_names import quote_file
 
 
-@dataclass(frozen=True)
-class _Owner:
+class _Owner(Struct, frozen=True):
     """A table or a definition that a name may mean."""
 
     context: Context

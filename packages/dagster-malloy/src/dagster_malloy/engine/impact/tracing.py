@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from itertools import chain
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from dagster_malloy.engine.building.dry_run import stand_ins
 from dagster_malloy.engine.building.strategies.choice import strategy_of
@@ -37,17 +38,16 @@ class Impact(NamedTuple):
     note: str = ""
 
 
-@dataclass
-class _Definition:
+class _Definition(Struct):
     """A definition, and what of the graph it uses."""
 
     context: Context
     node: Node
-    fields: dict[str, list[Reference]] = field(default_factory=dict)
-    rows: list[Reference] = field(default_factory=list)
-    named: list[Reference] = field(default_factory=list)
-    columns: Mapping[str, str] = field(default_factory=dict)
-    fault: str = ""
+    fields: dict[str, list[Reference]]
+    rows: list[Reference]
+    named: list[Reference]
+    columns: Mapping[str, str]
+    fault: str
 
     @property
     def references(self) -> Iterator[Reference]:

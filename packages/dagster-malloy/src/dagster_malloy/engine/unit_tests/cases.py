@@ -5,8 +5,9 @@ import os
 import posixpath
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from dagster_malloy.engine.unit_tests.documents import Budget, Item, nearest, parse_yaml, read_csv
 from malloy_core.errors import ModelError, Problem, suggestion
@@ -21,8 +22,7 @@ _TEST_FILE = re.compile(r"(.*)\.tests?\.ya?ml", re.IGNORECASE)
 _KEYS = ("name", "description", "query", "inputs", "expect", "givens", "now", "columns")
 
 
-@dataclass(frozen=True)
-class Rows:
+class Rows(Struct, frozen=True):
     """The rows of an input or of `expect`, from the test file or from a CSV file."""
 
     place: Item
@@ -31,8 +31,7 @@ class Rows:
     """The columns that any row names, each with its first cell."""
 
 
-@dataclass(frozen=True, eq=False)
-class UnitTest:
+class UnitTest(Struct, frozen=True, eq=False):
     name: str
     place: Item
     model_file: str

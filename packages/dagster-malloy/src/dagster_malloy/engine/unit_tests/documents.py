@@ -3,11 +3,12 @@
 import csv
 import io
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path
 
 import yaml
+from msgspec import Struct
+from msgspec.structs import replace
 
 from malloy_core.errors import ModelError, Problem, suggestion
 from malloy_core.project.files import MAX_FILE_BYTES, read_text
@@ -19,8 +20,7 @@ _NULLS = ("", "~", "null", "Null", "NULL")
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
-@dataclass(slots=True)
-class Item:
+class Item(Struct):
     """A text, null, list or mapping, and where it is written."""
 
     value: "str | list[Item] | dict[str, Item] | None"
@@ -60,8 +60,7 @@ def nearest(name: str, known: Iterable[str]) -> str:
     return suggestion(name, names) or f" There {f'are: {listed}' if names else 'is none'}."
 
 
-@dataclass
-class Budget:
+class Budget(Struct):
     """Counts what a test file holds, and refuses it past the limit."""
 
     values: int = 0
@@ -115,12 +114,11 @@ def parse_yaml(text: str, file: str, budget: Budget) -> Item | None:
     return documents[0] if documents else None
 
 
-@dataclass
-class _Composer:
+class _Composer(Struct):
     events: Iterator[yaml.Event]
     file: str
     budget: Budget
-    anchors: dict[str, Item] = field(default_factory=dict)
+    anchors: dict[str, Item] = {}
 
     def compose(self, event: yaml.Event, depth: int) -> Item:
         assert isinstance(event, yaml.NodeEvent)

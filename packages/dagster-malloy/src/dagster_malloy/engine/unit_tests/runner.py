@@ -3,10 +3,10 @@
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from dagster_malloy.engine.context import Context
@@ -31,8 +31,7 @@ _STANDARD = Syntax()
 _WORDING = {Remedy.GIVENS: "Set it under `givens:` in the test, or declare a default."}
 
 
-@dataclass(frozen=True)
-class UnitTestResult:
+class UnitTestResult(Struct, frozen=True):
     test: UnitTest
     seconds: float
     differences: tuple[str, ...] = ()

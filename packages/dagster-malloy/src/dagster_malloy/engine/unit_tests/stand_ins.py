@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from dagster_malloy.engine.unit_tests.cases import Rows, UnitTest
 from dagster_malloy.engine.unit_tests.column_types import column_of
@@ -19,8 +20,7 @@ from malloy_core.project.manifest import TableRead
 _NAME = re.compile(r"(\w+)|`([^`]+)`")
 
 
-@dataclass(frozen=True)
-class StandIn:
+class StandIn(Struct, frozen=True):
     """One input. It has only the columns that its rows name, so that reading another fails."""
 
     name: str

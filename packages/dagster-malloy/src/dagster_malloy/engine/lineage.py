@@ -36,6 +36,8 @@ class Place(Struct, frozen=True):
     """Where a connection leads. Its catalog and default schema are known only from a config."""
 
     identity: str
+    """Equal for two connections to one database."""
+    kind: str | None
     catalog: str | None
     schema: str | None
 
@@ -53,11 +55,9 @@ class Lineage:
         nodes: Iterable[Node],
         assets: Collection[Node],
         targets: Mapping[Node, Target],
-        database: Callable[[str], str | None],
         place: Callable[[str], Place],
     ) -> None:
-        self._assets, self._targets = assets, targets
-        self._database, self._place = database, place
+        self._assets, self._targets, self.place = assets, targets, place
         self._builders: dict[Slot, Node] = {}
         self._direct: dict[Upstream, dict[Upstream, None]] = {}
         problems = []
@@ -85,30 +85,26 @@ class Lineage:
             raise ModelError(problems)
 
     def table(self, connection: str, path: str) -> Table:
-        return Table(connection, parse_table_name(path, self._database(connection)), path)
-
-    def identity(self, connection: str) -> str:
-        """Return what is equal for two connections to one database."""
-        return self._place(connection).identity
+        return Table(connection, parse_table_name(path, self.place(connection).kind), path)
 
     def builder(self, table: Table) -> Node | None:
         """Return the definition of this project that builds a table, if any does."""
         if table.name.file:
             return None
         *above, name = table.name.parts
-        if len(above) > 1 or (above and self._database(table.connection) == "duckdb"):
+        place = self.place(table.connection)
+        if len(above) > 1 or (above and place.kind == "duckdb"):
             slot = self.slot(table.connection, "".join(above[1:]), name, above[0])
             if node := self._builders.get(slot):
                 return node
-        catalog = self._place(table.connection).catalog
         # DuckDB also takes `catalog.table`.
-        if catalog and above and above[0].casefold() == catalog.casefold():
+        if place.catalog and above and above[0].casefold() == place.catalog.casefold():
             node = self._builders.get(self.slot(table.connection, "".join(above[1:]), name))
             if node or len(above) > 1:
                 return node
         schema = above[-1] if above else None
         # A catalog that may not be ours is taken for it only with a schema of the project's own.
-        if len(above) > 1 and (catalog or (schema or "").casefold() in _DEFAULT_SCHEMAS):
+        if len(above) > 1 and (place.catalog or (schema or "").casefold() in _DEFAULT_SCHEMAS):
             return None
         return self._builders.get(self.slot(table.connection, schema, name))
 
@@ -151,7 +147,7 @@ class Lineage:
         self, connection: str, schema: str | None, name: str, database: str | None = None
     ) -> Slot:
         """Return what is equal for two ways of naming one table."""
-        place = self._place(connection)
+        place = self.place(connection)
         database = (database or "").casefold()
         database = "" if database == (place.catalog or "").casefold() else database
         schema, default = (schema or "").casefold(), place.schema

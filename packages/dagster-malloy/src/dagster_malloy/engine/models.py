@@ -1,14 +1,14 @@
 """A project's assets and checks, as frozen values. Specs and runs are made from them."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
 
-from dagster_malloy.engine.lineage import Lineage, Table
+from dagster_malloy.engine.lineage import Lineage, Table, Upstream
 from dagster_malloy.engine.options import GraphOptions, serving
 from dagster_malloy.engine.rollup_edges import RollupEdges
 from dagster_malloy.engine.rules import Freshness, PrimaryKey, Rule, Unique
@@ -43,7 +43,7 @@ class Model:
     reads: tuple[Key, ...] = ()
     """The assets and tables that its text reads directly. What it starts from comes first."""
     tables: tuple[Table, ...] = ()
-    """Those of its reads that no model of the graph is known to build."""
+    """The tables among `reads` that no model of the graph is known to build."""
     deps: tuple[Key, ...] = ()
     """Its edges in the asset graph."""
     rollups: tuple[Key, ...] = ()
@@ -149,11 +149,11 @@ class ModelGraph:
     own: Mapping[Key, Model]
     """The models of the selected files."""
     checks: tuple[Check, ...]
-    table_key: Callable[[Table], Key]
-    """Returns the key of the asset that builds or loads a table."""
-    embedded: frozenset[str] = frozenset()
+    table_key: Callable[[Upstream], Key]
+    """Returns the key of the asset that builds or loads a table, or that of a model or a dep."""
+    embedded: frozenset[str]
     """The DuckDB connections that only compute seeds. A run is given no database for them."""
-    rollup_edges: RollupEdges = field(default_factory=RollupEdges)
+    rollup_edges: RollupEdges
 
     @property
     def givens(self) -> set[str]:
@@ -175,7 +175,7 @@ class ModelGraph:
 
     def database_of(self, connection: str | None) -> str:
         """Return what is equal for two connections, of any graphs, to one database."""
-        return self.lineage.identity(connection or "")
+        return self.lineage.place(connection or "").identity
 
     def computed_from(self, keys: Iterable[Key]) -> Iterator[Model]:
         """Yield these models, and all beneath them whose rows they compute or get from a view."""
@@ -196,3 +196,8 @@ def definition_identity(graph: ModelGraph, node: Node) -> tuple[Path, str]:
     """Return what is equal for one definition in the graphs of two loads."""
     file = Path(os.path.normpath(graph.project.scope.root / node.file))
     return file, f"{node.definition.kind}:{node.title}"
+
+
+def rows_identity(graph: ModelGraph, node: Node) -> Hashable:
+    """Return what is equal for one definition in two loads, if they use the same database."""
+    return graph.database_of(node.connection), definition_identity(graph, node)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Generator, Iterable, Mapping, 
 from contextlib import ExitStack, closing
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from dagster_malloy.engine.building.claims.proofs import proofs_of
 from dagster_malloy.engine.building.forecast import forecast
@@ -15,7 +15,6 @@ from dagster_malloy.engine.checks.audit import Audit
 from dagster_malloy.engine.checks.guards import Guards
 from dagster_malloy.engine.context import Context
 from dagster_malloy.engine.environments.changes import Changes, find_changes
-from dagster_malloy.engine.environments.diff import TableDiff, diff_table, models_to_compare
 from dagster_malloy.engine.environments.passed_checks import record, results_that_stand, verdicts
 from dagster_malloy.engine.environments.reads import EnvironmentResolver
 from dagster_malloy.engine.graph.imports import computed_nodes, refuse_unsafe_imports
@@ -34,6 +33,9 @@ from malloy_core.config import load_config
 from malloy_core.errors import ConfigError, MalloyError, ModelError, Problem, suggestion
 from malloy_core.planner.queries import Planning, planning_of
 from malloy_core.project.graph import Node, closure_of
+
+if TYPE_CHECKING:
+    from dagster_malloy.engine.environments.diff import TableDiff
 
 T = TypeVar("T")
 
@@ -84,7 +86,6 @@ class Run:
         self.hidden_reads: Sequence[ModelRead] = ()
 
     def __enter__(self) -> "Run":
-        self.scheduler.__enter__()
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
@@ -144,8 +145,9 @@ class Run:
 
     def diff(
         self, keys: Collection[Key], samples: int = 5
-    ) -> Generator[Event, None, list[TableDiff]]:
+    ) -> Generator[Event, None, list["TableDiff"]]:
         """Compare these assets' tables with production's, or in production with their queries."""
+        from dagster_malloy.engine.environments.diff import diff_table, models_to_compare
 
         def find() -> list[Model]:
             self.resolve_names(Selection(self.context.graph.own.keys() & keys, ()))
@@ -194,11 +196,8 @@ class Run:
             self._connections.open_in_order({name for root in roots for name in root.connections})
             tables = external_tables(graph, selection.models, selection.checks)
             self.hidden_reads = context.resolver.inputs.behind_all(tables)
-        self.refuse_unsafe_imports(computed_nodes(graph.own[k] for k in sorted(selection.models)))
-
-    def refuse_unsafe_imports(self, queries: Iterable[Node]) -> None:
-        """Refuse these queries, if they would compute an import again that must be read."""
-        refuse_unsafe_imports(self.context, queries, self._loads[1:])
+        queries = computed_nodes(graph.own[key] for key in sorted(selection.models))
+        refuse_unsafe_imports(context, queries, self._loads[1:])
 
     def _plan(self, selection: Selection) -> list[Task]:
         self._forget_tables()
@@ -206,7 +205,7 @@ class Run:
         self.resolve_names(selection)
         require_target_schema(context, set(selection.models) - self._adopted, self._loads[1:])
         edges = hidden_edges(graph, self.hidden_reads)
-        guards = Guards(context, self._graphs, self._context).of(selection.models)
+        guards = Guards(context, self._graphs).of(selection.models)
         tasks = Planner(context.resolver, selection, self._graphs, edges, guards).tasks()
         for load in {self._graphs[check] for task in tasks for check in task.checks}:
             self._context(load)

@@ -4,14 +4,13 @@ Asset keys do not tell: two loads may have different keys for one source, a tabl
 spellings, and a refinement computes a stored query again from its inputs.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from functools import cache
 from itertools import chain
-from pathlib import Path
 
 from dagster_malloy.engine.context import Context
 from dagster_malloy.engine.lineage import Table
-from dagster_malloy.engine.models import Check, Key, ModelGraph, definition_identity
+from dagster_malloy.engine.models import Check, Key, ModelGraph, rows_identity
 from dagster_malloy.engine.targets import StoredTables
 from dagster_malloy_warehouses import Adapter
 from dagster_malloy_warehouses.relations import Target
@@ -25,21 +24,16 @@ _Computed = tuple[ModelGraph, Step]
 class Guards:
     """The blocking checks of all loads, by the sources, views and external tables they guard."""
 
-    def __init__(
-        self,
-        context: Context,
-        checks: Mapping[Check, ModelGraph],
-        context_of: Callable[[ModelGraph], Context],
-    ) -> None:
-        self._context, self._context_of = context, context_of
-        self._on_definitions: dict[tuple[str, tuple[Path, str]], list[Check]] = {}
+    def __init__(self, context: Context, checks: Mapping[Check, ModelGraph]) -> None:
+        self._context = context
+        self._on_definitions: dict[Hashable, list[Check]] = {}
         self._on_tables: dict[tuple[str, str], list[tuple[Table, Check]]] = {}
         self._behind, self._below = cache(self._checks_behind), cache(self._find_below)
         for check, load in checks.items():
             if not check.blocks:
                 continue
-            if check.model and check.model.role != "table":  # That was audited as it was built.
-                guarded = _identity(load, check.model.node)
+            if check.model and check.model.role != "table":  # A table is audited as it is built.
+                guarded = rows_identity(load, check.model.node)
                 self._on_definitions.setdefault(guarded, []).append(check)
             for table in check.tables:
                 if load.table_key(table) == check.key and not table.name.file:
@@ -71,12 +65,12 @@ class Guards:
         if use.computes:
             return load, step
         model = load.by_node[node.id]
-        load, model = self._context_of(load).resolver.built_elsewhere(model) or (load, model)
+        load, model = self._context.of_load(load).resolver.built_elsewhere(model) or (load, model)
         return (load, (model.node, Use.COMPUTED)) if model.role == "view" else None
 
     def _find_below(self, item: _Computed) -> list[_Computed]:
         load, step = item
-        resolver = self._context_of(load).resolver
+        resolver = self._context.of_load(load).resolver
         found = [self._computed(load, each) for each in steps_below(step, StoredTables(resolver))]
         for read in chain.from_iterable(map(resolver.inputs.behind, self._tables(load, step[0]))):
             found.append(self._computed(read.load, (read.builder.node, Use.STORED)))
@@ -107,16 +101,10 @@ class Guards:
 
     def _on(self, load: ModelGraph, node: Node) -> list[Check]:
         """Return the checks on a definition. Of several copies of a project, a load has its own."""
-        checks, model = (
-            self._on_definitions.get(_identity(load, node), []),
-            load.by_node.get(node.id),
-        )
+        checks = self._on_definitions.get(rows_identity(load, node), [])
+        model = load.by_node.get(node.id)
         own = [check for check in checks if model and check.key == model.key]
         return own if own or (model and model.key in load.own) else checks
-
-
-def _identity(load: ModelGraph, node: Node) -> tuple[str, tuple[Path, str]]:
-    return load.database_of(node.connection), definition_identity(load, node)
 
 
 def is_same_table(adapter: Adapter, one: str, other: str) -> bool:

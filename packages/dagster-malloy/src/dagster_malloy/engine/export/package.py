@@ -3,7 +3,7 @@
 import glob
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -47,14 +47,6 @@ class Package(Struct):
     notes: dict[str, None] = {}
 
 
-@dataclass(frozen=True)
-class _Existing(StoredTables):
-    present: frozenset[Node] = frozenset()
-
-    def __contains__(self, node: Node) -> bool:
-        return node in self.present
-
-
 def add_load(package: Package, context: Context) -> None:
     """Add a load's files. An imported file is kept as the load that selects it writes it."""
     graph = context.graph
@@ -86,7 +78,8 @@ def _table_queries(
                 relations[model.node] = context.resolver.relation(model)
         except MissingTableError:  # In an environment, no table was built from the current code.
             continue
-    existing = _Existing(context.resolver, present=frozenset(relations))
+    unbuilt = {model.node.id for model in models if model.node not in relations}
+    existing = StoredTables(context.resolver, computed=unbuilt)
     for model in models:
         node, item = model.node, model.node.definition
         if item.sql and node not in relations:
@@ -131,7 +124,7 @@ def _extended(source: Node | None) -> Iterator[Node]:
 
 
 def _redirect(package: Package, context: Context, node: Node, read: TableRead) -> str | None:
-    kind = context.graph.options.database(read.connection, context.graph.config).kind
+    kind = context.graph.lineage.place(read.connection).kind
     typed = local_file(read, "duckdb") if kind in ("duckdb", None) else None
     if typed is None:
         return context.resolver.redirect(read)

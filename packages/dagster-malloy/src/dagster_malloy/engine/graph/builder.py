@@ -79,9 +79,9 @@ def build_graph(naming: Naming, checks_on: Key | None = None) -> ModelGraph:
     )
     if options.builds_tables and any(node.definition.options.into for node in project.nodes()):
         selected = (node for node in project.nodes() if node.file in builder.selected)
-        problems += crossed_reads(selected, builder.lineage.identity)
+        problems += crossed_reads(selected, graph.database_of)
     if options.include_checks:
-        checks, faults = attach_checks(graph, builder.key_of, checks_on)
+        checks, faults = attach_checks(graph, checks_on)
         graph, problems = with_check_deps(graph, checks), problems + faults
     if problems:
         raise ModelError(problems)
@@ -127,13 +127,7 @@ class _Builder:
             for node, draft in self._drafts.items()
             if draft.role in ("table", "view")
         }
-        self.lineage = Lineage(
-            project.nodes(),
-            self._drafts,
-            self._targets,
-            lambda connection: naming.database(connection).kind,
-            cache(self._place),
-        )
+        self.lineage = Lineage(project.nodes(), self._drafts, self._targets, cache(self._place))
         self.rollup_edges = RollupEdges(project.nodes(), self._targets)
         self._guarded_elsewhere = {
             source
@@ -231,4 +225,4 @@ class _Builder:
         catalog = location.get("database")
         if catalog and database.kind == "duckdb":
             catalog = PurePath(catalog.removeprefix("md:")).stem
-        return Place(database.identity, catalog, location.get("schema"))
+        return Place(database.identity, database.kind, catalog, location.get("schema"))

@@ -1,7 +1,7 @@
 """Attaches checks, written and declared, to the assets that they guard."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from msgspec import structs
@@ -24,9 +24,7 @@ from malloy_core.errors import ModelError, Problem
 from malloy_core.project.graph import Node, in_order
 
 
-def attach_checks(
-    graph: ModelGraph, key_of: Callable[[Upstream], Key], attach_to: Key | None
-) -> tuple[list[Check], list[Problem]]:
+def attach_checks(graph: ModelGraph, attach_to: Key | None) -> tuple[list[Check], list[Problem]]:
     """Return the checks of the selected files, and what is wrong with them.
 
     A load that stands alone also has the blocking checks on what it computes from other files.
@@ -46,7 +44,7 @@ def attach_checks(
                 rules.append(None)
             for rule in rules:
                 try:
-                    each = _attached(graph, node, rule, key_of, attach_to)
+                    each = _attached(graph, node, rule, attach_to)
                     found += (check for check in each if is_selected or check.blocks)
                 except ModelError as error:
                     problems += error.problems
@@ -70,11 +68,7 @@ def attach_checks(
 
 
 def _attached(
-    graph: ModelGraph,
-    node: Node,
-    rule: Rule | None,
-    key_of: Callable[[Upstream], Key],
-    attach_to: Key | None,
+    graph: ModelGraph, node: Node, rule: Rule | None, attach_to: Key | None
 ) -> Iterator[Check]:
     """Yield the check, on the definition's own asset if it has one, else on the nearest above."""
 
@@ -86,7 +80,7 @@ def _attached(
         tables = (each for each in upstream if isinstance(each, Table))
         meant = [each for each in tables if ".".join(each.name.parts).lower() == named.lower()]
         upstream[:0] = meant or read_by(graph.project.find_referenced(node, named, "check"))
-    key = attach_to or next((key_of(u) for u in upstream if not isinstance(u, Dep)), None)
+    key = attach_to or next((graph.table_key(u) for u in upstream if not isinstance(u, Dep)), None)
     if key is None and isinstance(rule, PrimaryKey | JoinOne):
         return  # Nobody asked for this one by name, and there is no asset to show it on.
     if key is None:
@@ -104,7 +98,7 @@ def _attached(
         referenced = graph.project.assertions[node, rule.name]
     if referenced:
         upstream += read_by(referenced)
-    others = () if attach_to else dict.fromkeys(map(key_of, upstream))
+    others = () if attach_to else dict.fromkeys(map(graph.table_key, upstream))
     only_warns = isinstance(rule, Freshness) and not rule.error
     blocks, start = graph.options.blocks(node.definition.options) and not only_warns, None
     if blocks and not (rule or named) and (last := _last_read(graph, key, others)) != key:
@@ -125,7 +119,7 @@ def _attached(
 
 
 def _last_read(graph: ModelGraph, start: Key, reads: Iterable[Key]) -> Key:
-    """Return the asset that a check can hold back, which none of its other reads waits for."""
+    """Return the furthest downstream of the assets that a check reads. It can block only that."""
 
     def needs(key: Key) -> Sequence[Key]:
         return graph.models[key].needs if key in graph.models else ()

@@ -4,9 +4,10 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from dagster_malloy.engine.building.strategies.choice import strategy_of
 from dagster_malloy.engine.context import Context
 from dagster_malloy.engine.lineage import Table, Upstream
-from dagster_malloy.engine.models import Model, ModelGraph, definition_identity
+from dagster_malloy.engine.models import Model, ModelGraph, definition_identity, rows_identity
 from dagster_malloy.engine.targets import StoredTables
 from dagster_malloy_warehouses.build.mark import locate_project
 from dagster_malloy_warehouses.relations import Target
@@ -88,8 +89,8 @@ def _stored_outside(context: Context) -> dict[Node, Problem]:
         return {}
     used = (step[0] for step in _steps(computed_nodes(graph.own.values()), ()))
     for node in dict.fromkeys(n for n in used if _is_table(n) and not scope.contains(n.file)):
-        tags, file = node.definition.options, definition_identity(graph, node)[0]
-        if tags.refresh or tags.materialize == "snapshot":
+        file = definition_identity(graph, node)[0]
+        if strategy_of(Model(node, "table", ())).keeps_rows:
             folder = os.path.commonpath([scope.root, file])
             cause = "keeps rows in its table between runs"
         elif folder := _folder_that_built(context, node):
@@ -126,16 +127,13 @@ def _unsafe_imports(graph: ModelGraph, others: Sequence[ModelGraph]) -> dict[Nod
     """Return the definitions outside the folder whose tables, in the same database, may differ."""
     project, problems = graph.project, {}
     files = (file for file in project.modules if others and not project.scope.contains(file))
-    nodes = {definition_identity(graph, n): n for f in files for n in project.modules[f].nodes}
+    nodes = {rows_identity(graph, n): n for f in files for n in project.modules[f].nodes}
     for load in others if nodes else ():
         guards = {load.beneath_sources(check.key): check for check in load.checks if check.blocks}
         for model in (model for model in load.own.values() if model.role == "table"):
-            node = nodes.get(definition_identity(load, model.node))
-            if not node or load.database_of(model.node.connection) != graph.database_of(
-                node.connection
-            ):
+            if not (node := nodes.get(rows_identity(load, model.node))):
                 continue
-            if model.tags.refresh or model.tags.materialize == "snapshot":
+            if strategy_of(model).keeps_rows:
                 problems[node] = _problem(node, model, "the rows that the table keeps between runs")
             elif check := guards.get(model.key):
                 problems[node] = _problem(node, model, f'the blocking check "{check.title}"')

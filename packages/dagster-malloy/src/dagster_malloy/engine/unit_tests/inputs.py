@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
 
+from dagster_malloy.engine.building.strategies.choice import strategy_of
 from dagster_malloy.engine.context import Context
 from dagster_malloy.engine.unit_tests.cases import UnitTest
 from dagster_malloy.engine.unit_tests.documents import nearest
@@ -56,7 +57,7 @@ class InputFinder:
         """Return the table that a definition names, or the definition that builds that table."""
         builder = self._context.resolver.builder(read.connection, read.path)
         # A snapshot's table has more rows and columns than its query.
-        if builder and builder.tags.materialize != "snapshot":
+        if builder and not strategy_of(builder).keeps_history:
             return self.behind(builder.node)
         return self.table(node, read)
 

@@ -117,6 +117,11 @@ class Condition:
     columns: tuple[str, ...] = ()
     """Known only once the fields are."""
 
+    @property
+    def names(self) -> dict[Span, str]:
+        """The name at each of the spans, without its quotes."""
+        return {span: self.sql[slice(*span)].strip('"`') for span in self.spans}
+
     def __str__(self) -> str:
         return f"No row makes this false: {self.written}"
 
@@ -151,7 +156,7 @@ def tagged_rules(definition: Definition) -> Iterator[ColumnRule]:
 
 
 def declared_rules(definition: Definition, model_checks: bool | None) -> Iterator[Rule]:
-    """Yield those of its tags and, with `model_checks`, what Malloy's sums rely on."""
+    """Yield the rules of a definition's tags and, with `model_checks`, of its keys and joins."""
     yield from tagged_rules(definition)
     yield from _asserted_rules(definition)
     if definition.options.model_checks is not None:

@@ -15,8 +15,8 @@ _WORD = re.compile(r"""'[^']*'|"([^"]+)"|`([^`]+)`|(\w+)""")
 
 def with_columns(rule: Condition, fields: Sequence[Field]) -> Condition:
     """Return a condition with the fields that it needs. Any other name is left to the database."""
-    if not fields:  # malloy-cli tells none.
-        return replace(rule, columns=tuple(_name(rule.sql[slice(*span)]) for span in rule.spans))
+    if not fields:  # malloy-cli does not report the fields.
+        return replace(rule, columns=tuple(rule.names.values()))
     first = (field.name for field in fields if field.is_column)
     return replace(rule, columns=_named_in(rule.sql, fields) or (next(first, fields[0].name),))
 
@@ -24,8 +24,7 @@ def with_columns(rule: Condition, fields: Sequence[Field]) -> Condition:
 def condition_sql(rule: Condition, quote: Callable[[str], str]) -> str:
     """Quote a condition's columns, which Postgres and Snowflake would read in another case."""
     names = {name.casefold(): name for name in rule.columns} | {n: n for n in rule.columns}
-    written = {span: _name(rule.sql[slice(*span)]) for span in rule.spans}
-    found = {span: names.get(name) or names.get(name.casefold()) for span, name in written.items()}
+    found = {span: names.get(n) or names.get(n.casefold()) for span, n in rule.names.items()}
     return edited(rule.sql, ((*span, quote(name)) for span, name in found.items() if name))
 
 
@@ -49,7 +48,3 @@ def failing_rows(scope: Scope) -> Node:
 def _named_in(sql: str, fields: Sequence[Field]) -> tuple[str, ...]:
     words = {"".join(groups).casefold() for groups in _WORD.findall(sql)}
     return tuple(f.name for f in fields if not f.measure and f.name.casefold() in words)
-
-
-def _name(written: str) -> str:
-    return written.strip('"`')

@@ -74,13 +74,11 @@ class Scope(Struct, frozen=True):
     def _in_parts(self) -> Model | None:
         """The model that the check sees only the run's partitions of."""
         model = self.check.model
-        lacks_whole = model and not self._has_whole(model)
-        return model if lacks_whole else self.check.partitioned_by(self.context.graph)
-
-    def _has_whole(self, model: Model) -> bool:
-        """A DataFrame that is computed from its partition's givens exists only in parts."""
-        by_givens = any(name.startswith("PARTITION_") for name in model.node.givens())
-        return not by_givens or bool(self.context.resolver.read_from(model))
+        by_givens = model and any(name.startswith("PARTITION_") for name in model.node.givens())
+        # A DataFrame that is computed from its partition's givens exists only in parts.
+        if model and by_givens and not self.context.resolver.read_from(model):
+            return model
+        return self.check.partitioned_by(self.context.graph)
 
     def _limited(self, node: Node, partitions: Partitions) -> BoundQuery:
         context, model = self.context, self._in_parts

@@ -87,19 +87,13 @@ def find_subject(contexts: Sequence[Context], text: str) -> set[tuple[Key | Tabl
         if (alike := [each for each in found if each.kind == kind])[1:]:
             labels = " and ".join(f'"{each.label}"' for each in alike)
             raise ConfigError(f'"{name}" may mean {labels}. Name one of them in full.')
-    columns = [_columns(each) for each in found]
-    subject = {
-        (each.owner, each.column.casefold())
-        for listed in columns
-        for own, references in listed.items()
-        if own.casefold() == column.casefold()
-        for each in references
-    }
-    if not any(column.casefold() in map(str.casefold, listed) for listed in columns):
-        known = [own for listed in columns for own in listed]
+    columns = [entry for each in found for entry in _columns(each).items()]
+    meant = [references for own, references in columns if own.casefold() == column.casefold()]
+    if not meant:
+        known = [own for own, _ in columns]
         hint = suggestion(column, known) or f" It has: {', '.join(known[:20])}."
         raise ConfigError(f'"{name}" has no column or field "{column}".{hint}')
-    return subject
+    return {(each.owner, each.column.casefold()) for references in meant for each in references}
 
 
 def _owners(context: Context) -> Iterator[_Owner]:

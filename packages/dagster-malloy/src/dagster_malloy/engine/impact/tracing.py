@@ -195,7 +195,7 @@ class _Tracer:
         how: How = "grouping" if isinstance(rule, Unique | PrimaryKey) else "value"
         names = rule.columns
         if isinstance(rule, Condition):
-            how, names = "filter", tuple(rule.sql[a:b].strip('"`') for a, b in rule.spans)
+            how, names = "filter", tuple(rule.names.values())
         columns = [(key, name) for name in names]
         if isinstance(rule, References) and check.referenced:
             how = "join"

@@ -70,10 +70,11 @@ class ComponentTranslator(MalloyTranslator):
             specs = [each for each in specs if each[1].key == mine] or specs
         owner, spec = specs[0]
         self._upstream[spec.key] = data.deps
-        if fault := "several" if len(specs) > 1 else self._disagreement(owner, data):
+        several = "but several select its file. Translate keys here as one of them does."
+        if fault := several if len(specs) > 1 else self._disagreement(owner, data):
             self._faults[spec.key] = (
                 f'{data.file_path}:{data.query_info.line}: "{data.query_info.name}" is needed here '
-                f"and belongs to another MalloyProjectComponent, {_FAULTS[fault]}"
+                f"and belongs to another MalloyProjectComponent, {fault}"
             )
         return spec
 
@@ -119,25 +120,19 @@ class ComponentTranslator(MalloyTranslator):
         if owner is me:
             return None
         if kind == "source" and not owner.include_sources:
-            return "include_sources"
+            return "which makes no asset of it. Give both the same `include_sources`."
         if kind not in ("table", "view"):
             return None
         if not owner.builds_tables:
-            return "builds_tables"
+            return "which stores no table for it. Give both a `connection`."
         schema = str((data.metadata or {})["dagster/table_name"]).rpartition(".")[0]
         is_tagged = schema != (me.target_schema or "")
-        return None if is_tagged or owner.target_schema == me.target_schema else "target_schema"
-
-
-_FAULTS = {
-    "several": "but several select its file. Translate keys here as one of them does.",
-    "include_sources": "which makes no asset of it. Give both the same `include_sources`.",
-    "builds_tables": "which stores no table for it. Give both a `connection`.",
-    "target_schema": (
-        "which has another `target_schema`. Give both the same, or name the schema in that file "
-        "with ##(dagster) schema=NAME."
-    ),
-}
+        if is_tagged or owner.target_schema == me.target_schema:
+            return None
+        return (
+            "which has another `target_schema`. Give both the same, or name the schema in that "
+            "file with ##(dagster) schema=NAME."
+        )
 
 
 def _scope(component: Component) -> Scope:

@@ -10,17 +10,18 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import Struct
 
 from malloy_core import cache
-from malloy_core.compile.files.csv_layout import CsvLayout, UnclearFile, layouts_of, lenient_options
-from malloy_core.compile.files.file_values import Findings, examine_csv, examine_json
-from malloy_core.compile.files.parquet_types import require_exact
 from malloy_core.compile.types import Column
 from malloy_core.errors import DatabaseError
 from malloy_core.project.table_names import quote, quote_file
+
+if TYPE_CHECKING:  # A scan that is cached needs neither.
+    from malloy_core.compile.files.csv_layout import CsvLayout
+    from malloy_core.compile.files.file_values import Findings
 
 _FORMAT = re.compile(r"\.(csv|tsv|json|jsonl|ndjson|parquet)(\.gz|\.zst)?(\?|$)", re.IGNORECASE)
 _WHOLE_FILE = {
@@ -79,6 +80,8 @@ class FileScan(Struct, frozen=True):
         key = cache.digest("scan", written, self.path, versions)
         if files and (known := cache.recall(key, Scan)):
             return known
+        from malloy_core.compile.files.csv_layout import UnclearFile, layouts_of
+
         # Python cannot read zstd.
         is_open = files and kind == "csv" and not (is_call or self.path.lower().endswith(".zst"))
         call = written if is_call else f"read_{kind}({written})"
@@ -104,7 +107,10 @@ class FileScan(Struct, frozen=True):
     def _columns(self, scan: str) -> Columns:
         return self.databases.describe_query(self.connection, f"SELECT * FROM {scan}")
 
-    def _read(self, call: str, kind: str, layouts: list[CsvLayout]) -> Scan:
+    def _read(self, call: str, kind: str, layouts: list["CsvLayout"]) -> Scan:
+        from malloy_core.compile.files.file_values import Findings
+        from malloy_core.compile.files.parquet_types import require_exact
+
         hive = _HIVE_OPTION.sub("", call)
         hides = "=" in "".join(self._untyped_folders()) and not _has_option(
             hive, "hive_partitioning"
@@ -127,9 +133,11 @@ class FileScan(Struct, frozen=True):
         return Scan(found.applied_to(call), before)
 
     def _typed(
-        self, call: str, earlier: str, kind: str, layouts: list[CsvLayout]
-    ) -> tuple[str, str | None, Findings]:
+        self, call: str, earlier: str, kind: str, layouts: list["CsvLayout"]
+    ) -> tuple[str, str | None, "Findings"]:
         """Return the call with types that fit every value, and its `Scan.before`."""
+        from malloy_core.compile.files.csv_layout import lenient_options
+
         bare = call
         if layouts:
             call = _with(call, layouts[0].options())
@@ -181,9 +189,11 @@ class FileScan(Struct, frozen=True):
             return ()
 
     def _examined(
-        self, call: str, kind: str, columns: Columns, layouts: list[CsvLayout]
-    ) -> tuple[str, Findings]:
+        self, call: str, kind: str, columns: Columns, layouts: list["CsvLayout"]
+    ) -> tuple[str, "Findings"]:
         """Read the values as text. Return the call too, whose header must not follow its types."""
+        from malloy_core.compile.files.file_values import Findings, examine_csv, examine_json
+
         fetch = partial(self.databases.fetch_row, self.connection)
         if kind == "json":
             text = _pinned(call, kind, [Column(column.name, "JSON") for column in columns])

@@ -102,3 +102,27 @@ def test_tables_that_are_not_adopted_yet_make_one_note(shop, on_shop):
     assert note.startswith("Note: 3 tables that dagster-malloy did not create")
     shop.write(f"#(dagster) columns {{ name=number }}\n{text}")
     assert "Found 1 fault." in on_shop("validate")[1]
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [
+        "query: b is duckdb.table('their_view') -> { select: amount }\nquery: c is b -> { select: * }",
+        "source: theirs is duckdb.table('their_view') extend { dimension: twice is amount * 2 }",
+        "#(dagster) unique=amount\nquery: b is duckdb.table('their_view') -> { select: * }",
+        "query: check_amounts is duckdb.table('their_view') -> { where: amount < 0; select: id }",
+        "run: duckdb.table('their_view') -> { select: amount }",
+    ],
+    ids=["table", "source", "tag", "check", "run"],
+)
+def test_a_column_that_a_users_view_will_show_after_the_build_is_no_fault(shop, on_shop, reader):
+    table = "query: a is duckdb.table('orders') -> { select: id }\n"
+    shop.write(table)
+    on_shop("build")
+    shop.sql("CREATE VIEW their_view AS SELECT * FROM a")
+    shop.write(table + reader)
+    assert on_shop("validate")[0] == 1
+
+    shop.write(table.replace("id", "id, amount") + reader)
+    assert on_shop("validate")[0] == 0
+    assert on_shop("build")[0] == 0

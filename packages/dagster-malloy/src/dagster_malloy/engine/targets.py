@@ -31,6 +31,7 @@ from dagster_malloy_warehouses.build.mark import (
 from dagster_malloy_warehouses.build.strategies.snapshot import current_rows, period_of
 from dagster_malloy_warehouses.relations import Target
 from dagster_malloy_warehouses.syntax import RESULT
+from malloy_core.compile.types import Column
 from malloy_core.errors import MissingTableError, Remedy
 from malloy_core.project.graph import Node, in_order
 from malloy_core.project.manifest import TableRead
@@ -74,8 +75,8 @@ class Foreseen(NamedTuple):
     mark: Mark | None = None
     has_its_rows: bool = False
     """The run would leave the stored rows as they are, and `rows` has them."""
-    has_new_columns: bool = False
-    """Its columns would differ from the stored ones, which a user's view of it still shows."""
+    columns: tuple[Column, ...] = ()
+    """Those of its query's result, unless the table is known to keep the columns that it has."""
 
 
 class Resolver:

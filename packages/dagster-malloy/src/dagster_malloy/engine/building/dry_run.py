@@ -4,11 +4,13 @@ Each stored model is replaced with no rows of the columns that its current code 
 it compiles against that code, whether its table is missing, outdated or current.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from dagster_malloy.engine.building.hidden_columns import hidden_columns
 from dagster_malloy.engine.building.models import source_result
 from dagster_malloy.engine.building.strategies.choice import strategy_of
 from dagster_malloy.engine.building.wanted import build_of
@@ -64,6 +66,8 @@ class DryRun:
         self._checks, self._foreseen = set(checks), foreseen
         self.unadopted: list[Model] = []
         """The models whose tables something else created."""
+        self.unknown: list[str] = []
+        """A note on each model, check or other definition that only a build can judge."""
         self._plain = context.runner.givens
         self._partitioned = replace(self._plain, partition=ANY_PARTITION)
         # Checks take their givens from the runner. Models are given theirs.
@@ -73,20 +77,21 @@ class DryRun:
         """Return a task's faults. Only a model with unknown columns holds up what reads it."""
         model, failures = task.model, []
         if model:
-            failures = _faults(model.node, model.label, partial(self._model, model))
-            if failures and model.key not in self._foreseen:
+            failures = self._faults([model.node], model.label, partial(self._model, model))
+            if (failures or model.target) and model.key not in self._foreseen:
                 return Outcome(failures=tuple(failures), stops_downstream=True)
         for check in filter(self._checks.__contains__, task.checks):
             scope = Scope(self._context, check, is_dry=True)
-            failures += _faults(check.node, check.name, partial(compile_check, scope))
+            failures += self._faults(check.nodes, check.name, partial(compile_check, scope))
         return Outcome(failures=tuple(failures))
 
     def definition(self, node: Node) -> list[Failure]:
         """Return the fault of a source or query that is neither an asset nor a check."""
         if node.definition.kind == "source":
             stored = StoredTables(self._context.resolver)
-            return _faults(node, node.title, lambda: self._context.runner.fields(node, stored))
-        return _faults(node, node.title, lambda: self._context.query(node).columns())
+            fields = partial(self._context.runner.fields, node, stored)
+            return self._faults([node], node.title, fields)
+        return self._faults([node], node.title, lambda: self._context.query(node).columns())
 
     def _model(self, model: Model) -> None:
         context = self._context
@@ -106,7 +111,7 @@ class DryRun:
         build = build_of(self._context, model, query, strategy_of(model))
         adapter = self._real.adapter_of(model)
         empty = stand_ins(adapter, build)
-        self._foreseen[model.key] = Foreseen(empty.table)
+        self._foreseen[model.key] = Foreseen(empty.table, columns=empty.columns)
         rehearse(adapter, build, empty.result)
         build = replace(build, target=self._real.written_to(model), owner=self._real.owner(model))
         try:
@@ -115,11 +120,18 @@ class DryRun:
             self.unadopted.append(model)
         return empty.columns
 
-
-def _faults(node: Node, label: str, attempt: Callable[[], object]) -> list[Failure]:
-    try:
-        attempt()
-    except MalloyError as error:
-        error.assets = error.assets or [label]
-        return [Failure(node, label, error)]
-    return []
+    def _faults(
+        self, nodes: Sequence[Node], label: str, attempt: Callable[[], object]
+    ) -> list[Failure]:
+        """Return the fault that an attempt to compile some definitions meets, if it is certain."""
+        try:
+            attempt()
+        except MalloyError as error:
+            error.assets = error.assets or [label]
+            doubt = ""
+            with suppress(MalloyError):  # The first fault is the one to report.
+                doubt = "" if error.remedy else hidden_columns(self._real, self._foreseen, nodes)
+            if not doubt:
+                return [Failure(nodes[0], label, error)]
+            self.unknown.append(f'"{label}" depends on {doubt}. Without them: {error}')
+        return []

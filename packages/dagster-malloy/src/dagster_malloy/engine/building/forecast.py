@@ -8,6 +8,7 @@ from dataclasses import replace
 from msgspec import structs
 
 from dagster_malloy.engine.building.dry_run import Rehearsal, stand_ins
+from dagster_malloy.engine.building.hidden_columns import hidden_columns
 from dagster_malloy.engine.building.models import source_result
 from dagster_malloy.engine.building.wanted import Request, Wanted, read_stored, resolve
 from dagster_malloy.engine.context import Context
@@ -31,7 +32,7 @@ def forecast(
     """
     doubt = ""
     try:
-        doubt = _new_columns_out_of_sight(context, model)
+        doubt = hidden_columns(context.resolver, foreseen, [model.node])
         if model.target:
             return _table(context, resolve(context, model, request), foreseen, doubt)
         if model.role == "source":
@@ -42,29 +43,6 @@ def forecast(
             return Decision("unknown", f"unknown: it depends on {doubt}. Without them: {error}")
         return Decision.refuse(error)
     return None
-
-
-def _new_columns_out_of_sight(context: Context, model: Model) -> str:
-    """Name the tables that would get other columns, and that no stand-in can replace for a model.
-
-    A user's view or function goes on showing the stored columns until the build has run.
-    """
-    resolver, graph = context.resolver, context.graph
-    if resolver.environment:  # It changes nothing that those read.
-        return ""
-    reads = resolver.inputs.through_views(resolver.inputs.possible(model))
-    hidden = [
-        read.builder
-        for read in reads
-        if not read.is_direct
-        and not (read.route == "view" and resolver.connections.adapter(read.connection).binds_views)
-    ]
-    # What reads a table through a function must name it in its `deps=`.
-    deps = (dep for each in graph.computed_from([model.key]) for dep in each.tags.deps)
-    hidden += filter(None, (graph.models.get(tuple(dep.split("/"))) for dep in deps))
-    tables = ((each, resolver.foreseen.get(each.key)) for each in dict.fromkeys(hidden))
-    names = [f"`{each.node.title}`" for each, table in tables if table and table.has_new_columns]
-    return f"the new columns of {', '.join(names)}, which it reads indirectly" if names else ""
 
 
 def _table(context: Context, wanted: Wanted, foreseen: dict[Key, Foreseen], doubt: str) -> Decision:
@@ -107,16 +85,6 @@ def _after(wanted: Wanted, build: Build, decision: Decision, rehearsal: Rehearsa
         mark = structs.replace(partial, lags=(partial.lags or Lags()) | (stored.lags or Lags()))
     is_edit = not stored or build.code.is_edit_of(stored) or stored.strategy != mark.strategy
     is_same = decision.action == "skip" or (build.strategy.kind == "view" and not is_edit)
-    is_stored = is_same or (decision.action == "merge" and not is_edit)
-    adapter = wanted.query.adapter
-    if is_stored:
-        return Foreseen(adapter.relation(basis.target), mark, has_its_rows=is_same)
-    old = basis.columns
-    if basis.is_table and not old:
-        old = adapter.stored_columns(adapter.relation(basis.target))
-    added = set(map(adapter.column_key, build.strategy.added_columns))
-    before, after = (
-        {key: adapter.family(c) for c in each if (key := adapter.column_key(c.name)) not in added}
-        for each in (old, rehearsal.columns)
-    )
-    return Foreseen(rehearsal.table, mark, has_new_columns=before != after)
+    if is_same or (decision.action == "merge" and not is_edit):
+        return Foreseen(wanted.query.adapter.relation(basis.target), mark, has_its_rows=is_same)
+    return Foreseen(rehearsal.table, mark, columns=rehearsal.columns)

@@ -1,22 +1,20 @@
 """The code that a build runs, as it compares with a stored mark and goes into the next one."""
 
-from dataclasses import dataclass, field, replace
-
-import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
 from dagster_malloy_warehouses.build.mark import VERSION, Mark
 from dagster_malloy_warehouses.build.migrations import Format2Code
 from dagster_malloy_warehouses.build.recipe import MAX_INPUTS, Difference, Recipe, compare
 
 
-@dataclass(frozen=True)
-class Code:
+class Code(Struct, frozen=True):
     """A recipe, and the versions that readers of its table will record."""
 
-    recipe: Recipe = field(default_factory=Recipe)
+    recipe: Recipe = Recipe()
     fingerprint: str = ""
     revision: str = ""
-    format_2: Format2Code = field(default_factory=Format2Code)
+    format_2: Format2Code = Format2Code()
     old_fingerprint: str | None = None
 
     def difference(self, mark: Mark | None) -> Difference | None:
@@ -55,7 +53,7 @@ class Code:
         inputs = (*self.recipe.inputs, *unseen)[: MAX_INPUTS + MAX_INPUTS // 2]
         return replace(
             self,
-            recipe=msgspec.structs.replace(self.recipe, inputs=inputs),
+            recipe=replace(self.recipe, inputs=inputs),
             fingerprint=mark.fingerprint,
             old_fingerprint=mark.old_fingerprint,
             revision=self.revision if self.difference(mark) else mark.revision,
@@ -63,7 +61,7 @@ class Code:
 
     def stamped(self, mark: Mark) -> Mark:
         """Return the mark as that of a table which this code built."""
-        return msgspec.structs.replace(
+        return replace(
             mark,
             version=VERSION,
             recipe=self.recipe,

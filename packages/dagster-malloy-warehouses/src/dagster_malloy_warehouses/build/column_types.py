@@ -10,10 +10,10 @@ from malloy_core.errors import DatabaseError, suggestion
 
 def cast_rows(adapter: Adapter, types: Mapping[str, str], rows: str, of: Sequence[Column]) -> str:
     """Return a SELECT of a relation's rows, with some of its columns in other types."""
-    if not (casts := _casts(adapter, types, of)):
+    if not (typed := {_named(adapter, of, name): type_ for name, type_ in types.items()}):
         return f"SELECT * FROM {rows}"
     names = {column: adapter.quote(column.name) for column in of}
-    listed = (f"{casts[c]} AS {name}" if c in casts else name for c, name in names.items())
+    listed = (f"CAST({n} AS {typed[c]}) AS {n}" if c in typed else n for c, n in names.items())
     return f"SELECT {', '.join(listed)} FROM {rows} AS {RESULT}"
 
 
@@ -31,11 +31,6 @@ def require_whole_texts(
                     f'"{name}" is too long for {type_} in {count} of the rows. Give it a wider '
                     "type in the tag column_types."
                 )
-
-
-def _casts(adapter: Adapter, types: Mapping[str, str], of: Sequence[Column]) -> dict[Column, str]:
-    typed = {_named(adapter, of, n): t for n, t in types.items()}
-    return {c: f"CAST({adapter.quote(c.name)} AS {type_})" for c, type_ in typed.items()}
 
 
 def _named(adapter: Adapter, of: Sequence[Column], name: str) -> Column:

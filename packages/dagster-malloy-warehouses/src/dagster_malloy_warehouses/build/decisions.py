@@ -15,7 +15,6 @@ from dagster_malloy_warehouses.build.lags import Lags
 from dagster_malloy_warehouses.build.mark import Mark, Owner, claim
 from dagster_malloy_warehouses.build.strategies import Strategy, Table
 from dagster_malloy_warehouses.build.strategies.base import Basis, Decision
-from dagster_malloy_warehouses.build.strategies.incremental import Incremental
 from dagster_malloy_warehouses.build.strategies.snapshot import period_of
 from dagster_malloy_warehouses.relations import Grants, TableLayout, Target
 from malloy_core.compile.types import CompiledQuery
@@ -120,7 +119,5 @@ def marks_after(
         rolled_back=request or (stored.rolled_back if stored else ""),
     )
     whole = build.code.continuing(stored).stamped(own)
-    partial = whole if build.adopt else whole.beside(stored)
-    partial = build.strategy.merged_mark(basis, replace(partial, rebuilt=stored and stored.rebuilt))
-    is_incremental = isinstance(build.strategy, Incremental)
-    return replace(whole, rebuilt=basis.began if is_incremental else None), partial
+    partial = whole if build.adopt else whole.merged_with(stored)
+    return build.strategy.marks(basis, whole, replace(partial, rebuilt=stored and stored.rebuilt))

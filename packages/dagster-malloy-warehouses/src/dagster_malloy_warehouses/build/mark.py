@@ -154,7 +154,7 @@ class Mark(Struct, frozen=True, omit_defaults=True):
         old = self.old_fingerprint
         return self.code if old is None else old + "+" * self.mixed
 
-    def beside(self, stored: "Mark | None") -> "Mark":
+    def merged_with(self, stored: "Mark | None") -> "Mark":
         """Return the mark of these rows together with some that were stored before."""
         return replace(self, givens=tuple(sorted({*self.givens, *(stored or self).givens})))
 

@@ -5,7 +5,6 @@ hashes that format 2 would give it now. The table's next build writes format 3.
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import islice, product
 from typing import Any
 
@@ -42,8 +41,7 @@ def as_hashed(codes: Iterable[str]) -> Iterator[list[str]]:
     return map(sorted, islice(product(*choices), _MAX_GUESSES))
 
 
-@dataclass(frozen=True)
-class Format2Code:
+class Format2Code(Struct, frozen=True):
     """What format 2 would record of the current code."""
 
     sql: str = ""

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta, timezone
 
+from msgspec import Struct
+
 from dagster_malloy_warehouses.adapter import Adapter
 from dagster_malloy_warehouses.syntax import RESULT, Syntax, select_from, subquery
 from malloy_core.compile.givens import is_date
@@ -29,8 +31,7 @@ class Window:
     """The timestamp column holds the wall-clock time of the partitions' zone, not UTC."""
 
 
-@dataclass(frozen=True)
-class Keys:
+class Keys(Struct, frozen=True):
     """Rows whose value is one of these partition keys."""
 
     column: str

@@ -1,7 +1,6 @@
 """What a table is built from, and the one comparison of that with what it was built from before."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -63,7 +62,7 @@ class Recipe(Struct, frozen=True, omit_defaults=True):
         return next(in_place, None) or next(named, None)
 
 
-class Difference(NamedTuple):
+class Difference(Struct, frozen=True):
     """Why a table is outdated."""
 
     reason: str

@@ -39,7 +39,7 @@ class Findings:
             return cast("T", self._answers[question])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Context:
     graph: ModelGraph
     options: RunOptions

@@ -6,8 +6,9 @@ function or a second connection. Only the database knows, so it is asked, once i
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from dagster_malloy.engine.lineage import Table
 from dagster_malloy.engine.models import Key, Model, ModelGraph, definition_name
@@ -24,8 +25,7 @@ Route = Literal["model", "name", "view", "function", "text"]
 function, or in SQL that no parser can follow."""
 
 
-@dataclass(frozen=True)
-class ModelRead:
+class ModelRead(Struct, frozen=True):
     """A query's read of the table or view that a model builds."""
 
     builder: Model

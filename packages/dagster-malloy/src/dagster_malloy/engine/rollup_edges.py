@@ -1,8 +1,11 @@
 """Which rollups may serve each definition. It is known from the manifest alone."""
 
-from collections.abc import Collection, Iterable
+from collections import ChainMap
+from collections.abc import Collection, Iterable, MutableMapping
 
 from malloy_core.project.graph import Node, in_order
+
+_Rollups = MutableMapping[Node, list[Node]]
 
 
 class RollupEdges:
@@ -26,18 +29,14 @@ class RollupEdges:
         # SQL is not planned, and what a declared check derives reads single rows.
         if not self._declared or item.kind == "rollup" or item.sql or node.edits:
             return []
-        on_rows: dict[Node, list[Node]] = {}
-        queried: dict[Node, list[Node]] = {}
-        for each in in_order([node], lambda n: () if n in self._queried else n.links.values()):
-            if each in self._queried:
-                on_rows[each], queried[each] = self._on_rows[each], self._queried[each]
-            else:
+        # What is noted of a question's own definitions is not kept.
+        on_rows, queried = ChainMap({}, self._on_rows), ChainMap({}, self._queried)
+        for each in in_order([node], lambda n: () if n in queried else n.links.values()):
+            if each not in queried:
                 self._note(each, on_rows, queried)
         return queried[node]
 
-    def _note(
-        self, node: Node, on_rows: dict[Node, list[Node]], queried: dict[Node, list[Node]]
-    ) -> None:
+    def _note(self, node: Node, on_rows: _Rollups, queried: _Rollups) -> None:
         item, found = node.definition, []
         inherited = on_rows[node.start] if item.extends and node.start else []
         on_rows[node] = [*self._declared.get(node, ()), *inherited]

@@ -4,9 +4,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from dagster_malloy.engine.inputs import InputFinder, ModelRead
 from dagster_malloy.engine.models import (
@@ -55,8 +54,7 @@ def environment_schema(schema: str, environment: str | None) -> str:
     return f"{schema}__{environment}" if environment else schema
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(Struct, frozen=True):
     """The table that the readers of a stored model get."""
 
     target: Target
@@ -67,7 +65,7 @@ class Choice:
     """Why it must not be read, if `build_first` is not empty."""
 
 
-class Foreseen(NamedTuple):
+class Foreseen(Struct, frozen=True):
     """A table as a run would leave it, for `plan` and `validate`, which write nothing."""
 
     rows: str
@@ -122,6 +120,11 @@ class Resolver:
         """Tell whether readers of a model get a table or view, rather than compute its rows."""
         return self.production(model) is not None
 
+    def stored_inputs(self, model: Model) -> list[Model]:
+        """Return the stored models that a model's text reads, directly or through sources."""
+        found = filter(None, map(self.graph.models.get, self.read_through(model)))
+        return list(filter(self.is_stored, found))
+
     def read_through(self, model: Model) -> Iterator[Key]:
         """Yield what a model's text reads, down to the stored models and the external tables."""
 
@@ -165,6 +168,12 @@ class Resolver:
     def choice(self, model: Model) -> Choice:
         """Return the table that readers of a stored model get, and where it is."""
         return Choice(self.written_to(model))
+
+    def choice_of(self, read: ModelRead) -> Choice:
+        """Return the table that a read gets, whichever load builds it."""
+        target = self.production(read.builder) or read.builder.target
+        assert target is not None
+        return Choice(target)
 
     def read_from(self, model: Model) -> Target | None:
         """Return the table that readers of a model get, or None if they compute its rows."""
@@ -212,8 +221,7 @@ class Resolver:
         """Return the mark of the table that readers of a model get."""
         if foreseen := self._foreseen(model):
             return foreseen.mark
-        target = self.read_from(model)
-        return self.mark_at(model, target) if target else None
+        return self.mark_at(model, self.read_from(model))
 
     def mark_of(self, read: ModelRead) -> Mark | None:
         """Return the mark of the table that a read gets, whichever load builds it."""
@@ -224,9 +232,9 @@ class Resolver:
             return foreseen.mark
         return self.mark_in(read.connection, builder.target) if builder.target else None
 
-    def mark_at(self, model: Model, target: Target) -> Mark | None:
+    def mark_at(self, model: Model, target: Target | None) -> Mark | None:
         """Return the mark of a model's table in the environment or in production."""
-        return self.mark_in(model.node.connection or "", target)
+        return self.mark_in(model.node.connection or "", target) if target else None
 
     def mark_in(self, connection: str, target: Target) -> Mark | None:
         """Return the mark of any table."""

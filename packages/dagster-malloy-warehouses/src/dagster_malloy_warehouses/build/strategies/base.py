@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal
 
 import msgspec
+from msgspec import Struct
 
 from dagster_malloy_warehouses.adapter import Adapter, MergeKey
 from dagster_malloy_warehouses.build.eras import MIXED, Era, Eras, code_hashes, followed_by
@@ -90,8 +91,7 @@ class Basis:
         return eras if len(eras) > 1 else ()
 
 
-@dataclass(frozen=True)
-class Decision:
+class Decision(Struct, frozen=True):
     """What a build does to its table."""
 
     action: Literal["create", "rebuild", "merge", "skip", "refuse", "unknown"]
@@ -137,9 +137,14 @@ class NewRows:
     recast: tuple[Column, ...] = ()
     """The columns of `spec` that have the stored type, while `relation` has the query's."""
 
+    def untouched(self, adapter: Adapter) -> str:
+        """Return the condition for the stored rows that a merge by `key` leaves as they are."""
+        assert self.key is not None
+        keys = adapter.keys_of(self.key, self.relation, self.gone)
+        return f"NOT ({adapter.has_key_in(self.key, keys)})"
 
-@dataclass(frozen=True)
-class Change:
+
+class Change(Struct, frozen=True):
     """New rows and what they replace, as found while other writers are kept out."""
 
     new: NewRows
@@ -180,7 +185,7 @@ class Change:
         """Return the spec, with this mark in its comment."""
         comment, pending = (
             marked(self.description, each, adapter.max_comment_characters)
-            for each in (mark, mark.beside(self.now.mark).pending())
+            for each in (mark, mark.merged_with(self.now.mark).pending())
         )
         version = self.existing.rows_version if self.existing else ""
         return replace(
@@ -188,19 +193,18 @@ class Change:
         )
 
 
-@dataclass(frozen=True)
-class Written:
+class Written(Struct, frozen=True):
     """What a strategy did."""
 
     statements: list[str]
     mark: Mark
     whole: bool = True
     """The table now holds the new rows and no others."""
-    counts: Mapping[str, int] = field(default_factory=dict)
+    counts: Mapping[str, int] = {}
     """How many rows or versions were `added`, `changed`, `removed` and so on."""
 
 
-class Identity(NamedTuple):
+class Identity(Struct, frozen=True):
     """The columns that show which stored rows a result lacks."""
 
     key: Sequence[str] = ()
@@ -247,9 +251,9 @@ class Strategy:
             return FULL_REFRESH
         return Decision.rebuild(basis.cause, bool(basis.mark and basis.mark.keeps_rows))
 
-    def merged_mark(self, basis: Basis, mark: Mark) -> Mark:
-        """Return the mark after a merge, with what tells its rows of earlier code apart."""
-        return mark
+    def marks(self, basis: Basis, whole: Mark, merged: Mark) -> tuple[Mark, Mark]:
+        """Complete the marks after a rebuild and after a merge, as with which code wrote what."""
+        return whole, merged
 
     def mixing(self, adapter: Adapter, basis: Basis, mark: Mark) -> str:
         """Say so, if the table with this mark holds rows of earlier code, and what mends that."""

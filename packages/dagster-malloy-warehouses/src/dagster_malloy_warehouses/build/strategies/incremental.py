@@ -161,11 +161,12 @@ class Incremental(Strategy):
             return eras.Era(), eras.Era(basis.code, start)
         return eras.reaching(basis.eras(start), start)
 
-    def merged_mark(self, basis: Basis, mark: Mark) -> Mark:
+    def marks(self, basis: Basis, whole: Mark, merged: Mark) -> tuple[Mark, Mark]:
         found = self.eras(basis)
         if found and self.rewind:
             found = eras.recomputed(found, as_text(self.start) * self.has_earlier_rows)
-        return msgspec.structs.replace(mark, eras=found, mixed=bool(found))
+        merged = msgspec.structs.replace(merged, eras=found, mixed=bool(found))
+        return msgspec.structs.replace(whole, rebuilt=basis.began), merged
 
     def mixing(self, adapter: Adapter, basis: Basis, mark: Mark) -> str:
         if not (mark.mixed and (column := adapter.column_in(basis.columns, self.watermark or ""))):
@@ -228,14 +229,14 @@ class Incremental(Strategy):
         found = replace(self, whole=False, start=start, top=top, implied_key=key, zone=zone)
         if not rewind:
             return found
-        earlier = f"NOT ({found.latest_rows(adapter, basis.columns)})"
+        earlier = found._earlier_rows(adapter, basis.columns)
         probe = f"SELECT 1 FROM {adapter.rows_where(basis.target, earlier)} LIMIT 1"
         return replace(found, rewind=rewind, has_earlier_rows=bool(adapter.execute(probe)))
 
     def settled_rows(self, adapter: Adapter, basis: Basis, of: columns.Columns) -> str:
         if self.whole and self.top is None:
             return "TRUE"
-        return f"NOT ({replace(self, start=self.top).latest_rows(adapter, of)})"
+        return replace(self, start=self.top)._earlier_rows(adapter, of)
 
     def loss_error(self, basis: Basis, lost: str, advice: str) -> DatabaseError:
         if self.decide(basis).action != "merge":
@@ -259,6 +260,9 @@ class Incremental(Strategy):
             return "TRUE"
         column = columns.tagged(adapter, of, "watermark", self.watermark or "")
         return f"{adapter.quote(column.name)} >= {watermark.literal(adapter, column, self.start)}"
+
+    def _earlier_rows(self, adapter: Adapter, of: columns.Columns) -> str:
+        return f"NOT ({self.latest_rows(adapter, of)})"
 
     def prepare(self, adapter: Adapter, query: CompiledQuery, spec: TableSpec) -> TableSpec:
         for name in self.merge_key:
@@ -293,7 +297,7 @@ class Incremental(Strategy):
         mirrors = self._mirrors(basis) and not (new.key and self.keep_on_change)
         # The oldest rows upstream may have moved, or someone may have deleted them.
         mirrors = mirrors and (window.input_reaches_back() or self._is_intact(adapter))
-        window = replace(window, mirrors=mirrors)
+        window = msgspec.structs.replace(window, mirrors=mirrors)
         if not new.key:
             window.require_history(self.start, self.may_rebuild)
             yield new
@@ -323,9 +327,6 @@ class Incremental(Strategy):
             settled = self.settled_rows(adapter, basis, basis.columns)
             require_sources(self._window(adapter, basis, new), settled, bool(self.row_key))
 
-    def _key(self, adapter: Adapter, of: columns.Columns) -> columns.Columns:
-        return [columns.tagged(adapter, of, "merge_key", name) for name in self.row_key]
-
     def _verify(
         self, adapter: Adapter, rows: str, of: columns.Columns, what: str, inside: str = "TRUE"
     ) -> tuple[int, MergeKey]:
@@ -333,8 +334,8 @@ class Incremental(Strategy):
         if self.watermark:
             column = columns.tagged(adapter, of, "watermark", self.watermark)
             keys.require_watermarks(adapter, rows, column, what, inside, self.start)
-        remedy = "Add columns to merge_key, or keep one row for each key."
-        return keys.require_unique(adapter, rows, self._key(adapter, of), what, remedy)
+        key = [columns.tagged(adapter, of, "merge_key", name) for name in self.row_key]
+        return keys.require_unique(adapter, rows, key, what)
 
     def require_fit(self, adapter: Adapter, basis: Basis, new: columns.Columns) -> None:
         stored, mark = basis.columns, basis.mark
@@ -362,11 +363,8 @@ class Incremental(Strategy):
         basis, new = change.basis, change.new
         if self.whole:
             return new.relation
-        if new.key:
-            replaced = adapter.has_key_in(new.key, adapter.keys_of(new.key, new.relation, new.gone))
-        else:
-            replaced = self.latest_rows(adapter, basis.columns)
-        return columns.combined(adapter, basis, new, f"NOT ({replaced})")
+        kept = new.untouched(adapter) if new.key else self._earlier_rows(adapter, basis.columns)
+        return columns.combined(adapter, basis, new, kept)
 
     def write(self, adapter: Adapter, change: Change) -> Written | None:
         refreshes = change.basis.full_refresh and self.may_rebuild
@@ -376,10 +374,8 @@ class Incremental(Strategy):
             change.require_basis()
         if not self.whole:
             basis, moving = change.basis, (self.watermark or "") * self.moves
-            inside, protects = (
-                self.latest_rows(adapter, basis.columns),
-                self.decide(basis).protects_rows,
-            )
+            inside = self.latest_rows(adapter, basis.columns)
+            protects = self.decide(basis).protects_rows
             plan = Merge(inside, moving, self.top, bool(self.rewind), protects, self.eras(basis))
             return merge(adapter, plan, change)
         counts = {"written": change.new.count or 0, "replaced": 0}

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, replace
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from dagster_malloy_warehouses.adapter import Adapter
 from dagster_malloy_warehouses.relations import Target
@@ -24,8 +23,7 @@ _REFUSED = (
 )
 
 
-@dataclass(frozen=True)
-class Inputs:
+class Inputs(Struct, frozen=True):
     """Other forms of a build's query. They tell a row that fails a filter from one that is gone."""
 
     database: Adapter
@@ -61,7 +59,7 @@ class Inputs:
                 said = f"The database said: {error.args[0].splitlines()[0]}"
                 if sql == self.changes.sql:
                     raise DatabaseError(f"{_REFUSED} {said}") from error
-                tried = replace(self, changes=structs.replace(self.changes, sql=sql))
+                tried = structs.replace(self, changes=structs.replace(self.changes, sql=sql))
                 try:
                     found = held.enter_context(find(tried))
                 except DatabaseError as again:

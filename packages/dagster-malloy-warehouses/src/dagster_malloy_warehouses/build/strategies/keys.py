@@ -7,6 +7,7 @@ from dagster_malloy_warehouses.syntax import RESULT, subquery
 from malloy_core.compile.types import Column, CompiledQuery
 from malloy_core.errors import DatabaseError
 
+_ONE_ROW = "Add columns to merge_key, or keep one row for each key."
 _SHOWN_ROWS = 6
 _SHOWN_CHARACTERS = 300
 
@@ -20,13 +21,23 @@ def count_with_key(adapter: Adapter, rows: str, columns: Columns) -> tuple[int, 
 
 
 def require_unique(
-    adapter: Adapter, rows: str, columns: Columns, what: str, remedy: str
+    adapter: Adapter, rows: str, columns: Columns, what: str, remedy: str = _ONE_ROW
 ) -> tuple[int, MergeKey]:
     """Do as `count_with_key`, but raise if two rows have the same key. `what` names the rows."""
     total, key = count_with_key(adapter, rows, columns)
     # `repeats` is the quicker test, but it passes over nulls.
     if key.nullable or (columns and adapter.execute(f"{adapter.repeats(rows, columns)}\nLIMIT 1")):
-        _refuse_duplicates(adapter, rows, columns, what, remedy)
+        names = adapter.listed(columns)
+        repeated = subquery(
+            f"SELECT {names} FROM {rows} AS {RESULT} GROUP BY {names} HAVING COUNT(*) > 1"
+        )
+        if count := adapter.count(f"{repeated} AS {RESULT}"):
+            among = adapter.has_key_in(MergeKey(tuple(columns), frozenset(columns)), repeated)
+            listed = ", ".join(f'"{column.name}"' for column in columns)
+            raise DatabaseError(
+                f"{what} has duplicate keys: {count} of the values of {listed} are in more "
+                f"than one row. {remedy}{shown(adapter, rows, among, columns)}"
+            )
     return total, key
 
 
@@ -49,22 +60,6 @@ def require_watermarks(
             f"{start}, so it may produce partial aggregates. Filter on the column that the "
             "watermark comes from, in the same time zone, or remove the filter."
             + shown(adapter, rows, early)
-        )
-
-
-def _refuse_duplicates(
-    adapter: Adapter, rows: str, columns: Columns, what: str, remedy: str
-) -> None:
-    names = ", ".join(adapter.quote(column.name) for column in columns)
-    repeated = subquery(
-        f"SELECT {names} FROM {rows} AS {RESULT} GROUP BY {names} HAVING COUNT(*) > 1"
-    )
-    if count := adapter.count(f"{repeated} AS {RESULT}"):
-        among = adapter.has_key_in(MergeKey(tuple(columns), frozenset(columns)), repeated)
-        listed = ", ".join(f'"{column.name}"' for column in columns)
-        raise DatabaseError(
-            f"{what} has duplicate keys: {count} of the values of {listed} are in more "
-            f"than one row. {remedy}{shown(adapter, rows, among, columns)}"
         )
 
 

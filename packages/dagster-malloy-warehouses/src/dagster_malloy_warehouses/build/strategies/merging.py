@@ -1,10 +1,6 @@
 """Writes the latest rows of an incremental table, and records in its mark what that has changed."""
 
-import math
-from datetime import date
-from decimal import Decimal
-from typing import NamedTuple
-
+from msgspec import Struct
 from msgspec.structs import replace
 
 from dagster_malloy_warehouses.adapter import Adapter
@@ -17,7 +13,7 @@ from dagster_malloy_warehouses.build.strategies.base import Change, Written
 from dagster_malloy_warehouses.build.strategies.overlap import Overlap, overlap
 
 
-class Merge(NamedTuple):
+class Merge(Struct, frozen=True):
     """What the strategy has worked out."""
 
     latest: str
@@ -65,14 +61,8 @@ def merge(adapter: Adapter, plan: Merge, change: Change) -> Written:
 
 def _with_moves(plan: Merge, change: Change, mark: Mark, found: Overlap) -> Mark:
     """Record the oldest row that the run changes, for readers that go by periods."""
-    stored, top = change.now.mark, plan.top
+    stored, top, lowest = change.now.mark, plan.top, found.lowest
     moved = stored.lags.moved if stored and stored.lags else Lag()
-    lowest = [
-        value
-        for value in found.lowest
-        if isinstance(value, date)
-        or (isinstance(value, int | float | Decimal) and math.isfinite(value))
-    ]
     if plan.is_repair:  # Its readers go back once, and not in every run from now on.
         last = mark.repairs[-1]
         start = repairs.earliest([last.start, *map(repairs.as_text, lowest)])
@@ -88,11 +78,8 @@ def _with_moves(plan: Merge, change: Change, mark: Mark, found: Overlap) -> Mark
 
 def _with_leftovers(adapter: Adapter, plan: Merge, change: Change, mark: Mark) -> Mark:
     """A repair cannot mend a row that the source has dropped, so the table may stay mixed."""
-    new, basis = change.new, change.basis
-    assert new.key is not None
-    has_new = adapter.has_key_in(new.key, adapter.keys_of(new.key, new.relation, new.gone))
-    left = f"{plan.latest} AND NOT {has_new}"
-    if not (count := adapter.count(adapter.rows_where(basis.target, left))):
+    left = f"{plan.latest} AND {change.new.untouched(adapter)}"
+    if not (count := adapter.count(adapter.rows_where(change.basis.target, left))):
         return mark
     adapter.notes.append(
         f"The repair left {count:,} of the stored rows as they were, since the query no longer "

@@ -1,10 +1,11 @@
 """Compares the new rows of a merge with the stored ones that have the same keys."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from dagster_malloy_warehouses.adapter import Adapter, MergeKey
 from dagster_malloy_warehouses.build.strategies import columns
 from dagster_malloy_warehouses.build.strategies.base import Basis, NewRows
+from dagster_malloy_warehouses.build.strategies.watermark import Watermark, is_watermark
 from dagster_malloy_warehouses.syntax import RESULT
 from malloy_core.compile.types import Column
 
@@ -12,13 +13,13 @@ _FEW_ROWS = 10_000
 """Without statistics, Postgres takes a few rows for thousands, and scans the whole stored table."""
 
 
-class Overlap(NamedTuple):
+class Overlap(Struct, frozen=True):
     """What a merge by key is about to do."""
 
     added: int = 0
     changed: int = 0
     removed: int = 0
-    lowest: tuple[object, ...] = ()
+    lowest: tuple[Watermark, ...] = ()
     """If asked for, the lowest watermarks of the new rows, and of those that go."""
 
 
@@ -54,7 +55,7 @@ def overlap(
         lowest += more
     if at:
         lowest += adapter.execute(f"SELECT MIN({at}) FROM {new.relation}")[0]
-    found = tuple(value for value in lowest if value is not None)
+    found = tuple(filter(is_watermark, lowest))
     return Overlap((new.count or 0) - int(matched), int(changed), int(removed), found)
 
 

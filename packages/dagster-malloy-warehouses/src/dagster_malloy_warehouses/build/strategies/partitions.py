@@ -59,9 +59,9 @@ class Partitions(Strategy):
             why = f": {repairs.cause(basis.repaired)}, and the others stay until they are run again"
         return Decision("merge", what + why)
 
-    def merged_mark(self, basis: Basis, mark: Mark) -> Mark:
+    def marks(self, basis: Basis, whole: Mark, merged: Mark) -> tuple[Mark, Mark]:
         is_mixed = not basis.mark or basis.mark.mixed or _is_edit(basis)
-        return msgspec.structs.replace(mark, mixed=is_mixed)
+        return whole, msgspec.structs.replace(merged, mixed=is_mixed)
 
     def obstacle_to_repair(self) -> str:
         return "it has partitions, which a backfill recomputes, and no watermark"

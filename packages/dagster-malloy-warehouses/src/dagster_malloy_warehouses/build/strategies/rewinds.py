@@ -1,7 +1,8 @@
 """How far back an incremental table goes for a repair: its own, or one upstream."""
 
-from dataclasses import dataclass
 from datetime import datetime
+
+from msgspec import Struct
 
 from dagster_malloy_warehouses.build import eras, repairs
 from dagster_malloy_warehouses.build.lags import Upstream
@@ -9,8 +10,7 @@ from dagster_malloy_warehouses.build.strategies.base import Basis
 from malloy_core.errors import DatabaseError, Remedy
 
 
-@dataclass(frozen=True)
-class Rewind:
+class Rewind(Struct, frozen=True):
     start: str
     """From `repairs.as_text`. Empty for all the rows."""
     cause: str

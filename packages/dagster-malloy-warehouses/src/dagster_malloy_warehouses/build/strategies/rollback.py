@@ -3,8 +3,10 @@
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime, timezone
+
+from msgspec import Struct, structs
 
 from dagster_malloy_warehouses.adapter import Adapter, MergeKey
 from dagster_malloy_warehouses.build import repairs
@@ -18,8 +20,7 @@ _NAME_BYTES = 30
 """Of a table's name in that of its copy, which then fits in Postgres's 63."""
 
 
-@dataclass(frozen=True)
-class Rollback:
+class Rollback(Struct, frozen=True):
     """What a repair takes out of a stored history."""
 
     adapter: Adapter
@@ -40,7 +41,8 @@ class Rollback:
             f" MIN({start}) FROM {self.adapter.rows_where(self.basis.target, changing)}"
         )
         first = repairs.earliest(map(repairs.as_text, (self.since, first or self.since)))
-        return replace(self, removed=int(removed), reopened=int(total - removed), start=first)
+        reopened = int(total - removed)
+        return structs.replace(self, removed=int(removed), reopened=reopened, start=first)
 
     def _from_then(self, column: Column) -> str:
         time = watermark.literal(self.adapter, column, self.since)

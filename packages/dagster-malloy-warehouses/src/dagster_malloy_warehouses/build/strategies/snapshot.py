@@ -104,11 +104,11 @@ class Snapshot(Strategy):
         rollback = Rollback(adapter, basis, since, *self._period(adapter, basis))
         return replace(self, rollback=rollback.counted())
 
-    def merged_mark(self, basis: Basis, mark: Mark) -> Mark:
+    def marks(self, basis: Basis, whole: Mark, merged: Mark) -> tuple[Mark, Mark]:
         found = basis.eras(repairs.as_text(basis.began))
         if found and self.rollback:
             found = eras.recomputed(found, repairs.as_text(self.rollback.since))
-        return msgspec.structs.replace(mark, eras=found)
+        return whole, msgspec.structs.replace(merged, eras=found)
 
     def mixing(self, adapter: Adapter, basis: Basis, mark: Mark) -> str:
         """A history is meant to hold the versions of earlier code, unless that was reverted."""
@@ -159,9 +159,8 @@ class Snapshot(Strategy):
     def examine(self, adapter: Adapter, basis: Basis, staged: NewRows) -> Iterator[NewRows]:
         rows, of = staged.relation, staged.spec.columns
         key_columns = [columns.tagged(adapter, of, "merge_key", name) for name in self.merge_key]
-        remedy = "Add columns to merge_key, or keep one row for each key."
         what = f'The result for "{basis.target}"'
-        count, key = keys.require_unique(adapter, rows, key_columns, what, remedy)
+        count, key = keys.require_unique(adapter, rows, key_columns, what)
         if self.decide(basis).action != "merge":
             history = self._history(adapter, basis, of, (), key)
             select = history.first_versions(rows, basis.began)
@@ -206,8 +205,10 @@ class Snapshot(Strategy):
         updated_at = adapter.column_in(new, self.updated_at or "")
         tracked = [columns.tagged(adapter, new, "track", name) for name in self.track]
         frozen = columns.missing(adapter, values, [*tracked, *key.columns]) if tracked else []
-        history = History(adapter, basis.target, values, key, ignored, frozen, updated_at, *period)
-        return replace(history, earlier=self.rollback.earlier_rows() if self.rollback else "")
+        earlier = self.rollback.earlier_rows() if self.rollback else ""
+        return History(
+            adapter, basis.target, values, key, ignored, frozen, updated_at, *period, earlier
+        )
 
     def _period(self, adapter: Adapter, basis: Basis) -> tuple[Column, Column]:
         """Return the stored `valid_from` and `valid_to`, or refuse the table."""
@@ -270,13 +271,9 @@ class Snapshot(Strategy):
 
     def table_after(self, adapter: Adapter, change: Change) -> str:
         change.require_basis()
-        basis, new = change.basis, change.new
-        if new.key is None:
+        if (new := change.new).key is None:
             return new.relation
-        kept = (
-            f"NOT {adapter.has_key_in(new.key, adapter.keys_of(new.key, new.relation, new.gone))}"
-        )
-        return columns.combined(adapter, basis, new, kept)
+        return columns.combined(adapter, change.basis, new, new.untouched(adapter))
 
     def write(self, adapter: Adapter, change: Change) -> Written | None:
         if change.is_superseded and not self.rollback:
@@ -333,7 +330,7 @@ def current_rows(
 ) -> str:
     """Return a snapshot's current rows, without the two columns that it adds, as a relation."""
     values = columns.missing(adapter, of, [Column(valid_from, ""), Column(valid_to, "")])
-    listed = ", ".join(adapter.quote(column.name) for column in values)
+    listed = adapter.listed(values)
     return f"(SELECT {listed} FROM {relation} AS {RESULT} WHERE {adapter.quote(valid_to)} IS NULL)"
 
 
@@ -343,9 +340,8 @@ def _mend_overlaps(adapter: Adapter, history: History, spec: TableSpec) -> None:
         return
     table = adapter.relation(history.target)
     period = [history.valid_from, history.valid_to]
-    history = replace(
-        history, values=columns.missing(adapter, adapter.stored_columns(table), period)
-    )
+    values = columns.missing(adapter, adapter.stored_columns(table), period)
+    history = msgspec.structs.replace(history, values=values)
     if adapter.count(f"{subquery(history.overlaps())} AS {RESULT}"):
         with adapter.staged(history.target, history.overlaps()) as ended:
             _, key = keys.count_with_key(adapter, ended, [*history.key.columns, history.valid_from])

@@ -1,8 +1,10 @@
 """The SQL that turns a query's result into versions of its rows."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime, timezone
+
+from msgspec import Struct
 
 from dagster_malloy_warehouses.adapter import Adapter, MergeKey
 from dagster_malloy_warehouses.build.strategies import watermark
@@ -17,8 +19,7 @@ _NEVER = datetime(9999, 1, 1, tzinfo=timezone.utc)
 """From here on, a time is a placeholder such as `infinity`, and no version could follow it."""
 
 
-@dataclass(frozen=True)
-class History:
+class History(Struct, frozen=True):
     """The columns of a snapshot's table, as it will be after the run."""
 
     adapter: Adapter

@@ -1,6 +1,8 @@
 """A view, which stores the query and no rows."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from dagster_malloy_warehouses.adapter import Adapter
 from dagster_malloy_warehouses.build.repairs import Repair

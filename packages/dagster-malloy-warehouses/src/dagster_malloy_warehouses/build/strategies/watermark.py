@@ -4,6 +4,7 @@ import math
 import struct
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
+from typing import TypeGuard
 from zoneinfo import ZoneInfo
 
 from dagster_malloy_warehouses.adapter import Adapter
@@ -19,6 +20,12 @@ Watermark = datetime | date | int | float | Decimal
 Lookback = timedelta | int | float | None
 
 _RECENT = timedelta(days=7)
+
+
+def is_watermark(value: object) -> TypeGuard[Watermark]:
+    """Tell whether a value from the database is a time or a finite number."""
+    is_number = isinstance(value, int | float | Decimal) and math.isfinite(value)
+    return is_number or isinstance(value, date)
 
 
 def require_watermark(syntax: Syntax, column: Column, lookback: Lookback) -> None:
@@ -83,9 +90,7 @@ def highest(adapter: Adapter, target: Target, column: Column, until: Watermark) 
         [(value,)] = adapter.execute(
             f"SELECT MAX({name}) FROM {adapter.rows_where(target, condition)}"
         )
-        if isinstance(value, date):
-            return value
-        if isinstance(value, int | float | Decimal) and math.isfinite(value):
+        if is_watermark(value):
             return value
     return None
 
@@ -97,12 +102,12 @@ def lookback_for(syntax: Syntax, column: Column, lag: Lag) -> Lookback:
     return int(lag.amount) if lag.amount == int(lag.amount) else lag.amount
 
 
-def distance(top: Watermark, below: object) -> Lag:
+def distance(top: Watermark, below: Watermark) -> Lag:
     """Return how far a stored watermark lies behind the highest."""
     if isinstance(top, date) and isinstance(below, date):
         return Lag.of(top - below)
-    if not isinstance(top, date) and isinstance(below, int | float | Decimal):
-        return Lag.of(float(top) - float(below) if math.isfinite(below) else 0)
+    if not isinstance(top, date) and not isinstance(below, date):
+        return Lag.of(float(top) - float(below))
     return Lag()
 
 
@@ -154,8 +159,7 @@ def lowest(adapter: Adapter, target: Target, column: Column) -> Watermark | None
     """Return the lowest stored watermark."""
     rows = adapter.rows_where(target, "TRUE")
     [(value,)] = adapter.execute(f"SELECT MIN({adapter.quote(column.name)}) FROM {rows}")
-    is_finite = isinstance(value, date) or (value is not None and math.isfinite(value))
-    return value if is_finite else None
+    return value if is_watermark(value) else None
 
 
 def _floor(moment: datetime, grain: Grain) -> datetime:

@@ -1,8 +1,10 @@
 """Which stored rows an incremental build replaces or removes, besides those of its new keys."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
+
+from msgspec import Struct, structs
 
 from dagster_malloy_warehouses.adapter import Adapter, MergeKey
 from dagster_malloy_warehouses.build.strategies.base import NewRows, needs_rebuild
@@ -13,8 +15,7 @@ from dagster_malloy_warehouses.syntax import RESULT, select_from, subquery
 from malloy_core.compile.types import Column
 
 
-@dataclass(frozen=True)
-class Window:
+class Window(Struct, frozen=True):
     """The rows from a build's start on, as they are stored and as they were computed."""
 
     adapter: Adapter
@@ -106,7 +107,7 @@ class Window:
         """Hold the keys whose input has changed and that have no new row, if any of them matter."""
 
         def find(inputs: Inputs | None) -> AbstractContextManager[str]:
-            return replace(self, inputs=inputs)._missed_keys(keeps_old_rows)
+            return structs.replace(self, inputs=inputs)._missed_keys(keeps_old_rows)
 
         names = [column.name for column in (*self._key.columns, self.watermark) if column]
         return self.inputs.search(names, find, self.adapter.notes) if self.inputs else find(None)
@@ -128,9 +129,6 @@ class Window:
                 count = adapter.count(stored)
             yield missed if count else ""
 
-    def _names(self, columns: Sequence[Column]) -> str:
-        return ", ".join(self.adapter.quote(column.name) for column in columns)
-
     @property
     def _lacking(self) -> str:
         is_new = self.adapter.has_key_in(self._key, self.new.relation)
@@ -139,13 +137,13 @@ class Window:
     def _stored_keys(self, condition: str) -> str:
         """Select, among the latest stored keys that have no new row, those with a condition."""
         rows = self.adapter.rows_where(self.target, f"{self._lacking} AND ({condition})")
-        return f"SELECT {self._names(self._key.columns)} FROM {rows}"
+        return f"SELECT {self.adapter.listed(self._key.columns)} FROM {rows}"
 
     def _touched(self, changes: str, more: str) -> str:
         """Select the keys of the latest input that have no new row, and those of `more`."""
         if not changes:
             return more
-        names = self._names(self._key.columns)
+        names = self.adapter.listed(self._key.columns)
         is_new = self.adapter.has_key_in(self._key, self.new.relation)
         keys = f"{select_from(changes, f'DISTINCT {names}')}\nWHERE {self.latest} AND NOT {is_new}"
         return select_from(f"{keys}\nUNION ALL {more}", f"DISTINCT {names}") if more else keys
@@ -177,7 +175,7 @@ class Window:
         """Stage the rows of these keys that lie before the start, if there can be any."""
         if self.watermark is None or self.watermark in self._key.columns:
             return False
-        adapter, names = self.adapter, self._names(self.new.spec.columns)
+        adapter, names = self.adapter, self.adapter.listed(self.new.spec.columns)
         wanted = adapter.has_key_in(count_with_key(adapter, missed, self._key.columns)[1], missed)
         with self.whole() as whole:
             rows = f"{select_from(whole, names)}\nWHERE {wanted}"

@@ -8,7 +8,8 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from dagster_malloy.engine.building.hidden_columns import hidden_columns
 from dagster_malloy.engine.building.models import source_result
@@ -35,7 +36,7 @@ from malloy_core.errors import MalloyError
 from malloy_core.project.graph import Node
 
 
-class Rehearsal(NamedTuple):
+class Rehearsal(Struct, frozen=True):
     """The columns of a build, and relations that have them and no rows."""
 
     columns: tuple[Column, ...]

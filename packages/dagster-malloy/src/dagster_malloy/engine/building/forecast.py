@@ -3,8 +3,6 @@
 Its readers are then decided on against the mark and the columns that the build would have left.
 """
 
-from dataclasses import replace
-
 from msgspec import structs
 
 from dagster_malloy.engine.building.dry_run import Rehearsal, stand_ins
@@ -74,7 +72,7 @@ def _table(context: Context, wanted: Wanted, foreseen: dict[Key, Foreseen], doub
         mixing = build.strategy.mixing(adapter, build.basis, after.mark)
     remarks = [decision.reason, unless, doubt and f"it may fail, which depends on {doubt}", mixing]
     rollup = "" if decision.action == "skip" else str(build.query.routing)
-    return replace(decision, reason="; ".join(filter(None, remarks)), rollup=rollup)
+    return structs.replace(decision, reason="; ".join(filter(None, remarks)), rollup=rollup)
 
 
 def _after(wanted: Wanted, build: Build, decision: Decision, rehearsal: Rehearsal) -> Foreseen:

@@ -57,7 +57,8 @@ def _explaining_outdated_upstream(context: Context, model: Model) -> Iterator[No
                 mark = resolver.mark(upstream) if (upstream := graph.models.get(key)) else None
                 if not (upstream and mark and mark.fingerprint):
                     continue
-                if current_code(resolver, context.runner, upstream).is_edit_of(mark):
+                _, code = current_code(resolver, context.runner, upstream)
+                if code.is_edit_of(mark):
                     error.hints += (
                         f'The table "{resolver.read_from(upstream)}" was built on '
                         f"{mark.began:%Y-%m-%d %H:%M} UTC from other code than its query has now. "

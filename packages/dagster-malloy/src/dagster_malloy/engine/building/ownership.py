@@ -66,7 +66,7 @@ def require_target_schema(
         return
 
     def is_new(model: Model) -> bool:
-        mark = resolver.mark_at(model, model.target) if model.target else None
+        mark = resolver.mark_at(model, model.target)
         return is_foreign(mark, structs.replace(resolver.owner(model), environment=""))
 
     # Listing a whole database can be slow, so look in the load's own schemas first.

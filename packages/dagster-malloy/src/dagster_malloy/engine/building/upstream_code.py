@@ -8,9 +8,11 @@ repair can mend any more hold nothing up.
 from functools import partial
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from dagster_malloy.engine.context import Context
-from dagster_malloy.engine.models import Key, Model
-from dagster_malloy.engine.versions.recipes import code_of, compile_stored
+from dagster_malloy.engine.models import Model
+from dagster_malloy.engine.versions.recipes import current_code
 from dagster_malloy_warehouses.build.eras import reverted_from
 from dagster_malloy_warehouses.build.repairs import as_point
 from dagster_malloy_warehouses.build.strategies.columns import tagged
@@ -26,7 +28,7 @@ class _Table(NamedTuple):
     model: Model
 
 
-class _State(NamedTuple):
+class _State(Struct, frozen=True):
     inputs: list[_Table]
     outdated: str
     """Why it is, if it is."""
@@ -39,39 +41,37 @@ def require_current_upstream(context: Context, model: Model) -> list[str]:
     """
     if context.resolver.environment:  # There every read is held to this.
         return []
-    tables = {model.key: _Table(context, model)}
-    states = {}
+    own, states = _Table(context, model), {}
 
-    def inputs(key: Key) -> list[Key]:
-        if key not in states:
-            find = partial(_state, tables[key])
-            states[key] = context.findings.once((_state, key), find) if key != model.key else find()
-            tables.update((each.model.key, each) for each in states[key].inputs)
-        return [each.model.key for each in states[key].inputs]
+    def inputs(table: _Table) -> list[_Table]:
+        find = partial(_state, *table)
+        states[table] = find() if table == own else context.findings.once((_state, table), find)
+        return states[table].inputs
 
-    to_build: dict[Key, str] = {}
-    for key in in_order([model.key], inputs):
-        if key != model.key and (states[key].outdated or to_build.keys() & inputs(key)):
-            to_build[key] = tables[key].model.label
+    *upstream, _ = in_order([own], inputs)
+    to_build: dict[_Table, str] = {}
+    for table in upstream:
+        if states[table].outdated or to_build.keys() & states[table].inputs:
+            to_build[table] = table.model.label
     if to_build:
-        key, label = next(iter(to_build.items()))
+        table, label = next(iter(to_build.items()))
         error = MalloyError(
             f'"{model.label}" was not repaired, because "{label}", which is upstream, was not '
-            f"built from the current code: {states[key].outdated}. The repair could write the "
+            f"built from the current code: {states[table].outdated}. The repair could write the "
             "wrong rows again.",
             remedy=Remedy.BUILD_FIRST,
         )
         error.assets = list(to_build.values())
         raise error
     notes = []
-    for key in in_order([model.key], inputs):
-        if key == model.key or not (start := _spoiled_from(*tables[key])):
+    for table in upstream:
+        if not (start := _spoiled_from(*table)):
             continue
-        label = tables[key].model.label
+        label = table.model.label
         fault = (
             f'"{label}", which is upstream, may still hold rows of a reverted edit from {start} on'
         )
-        if context.findings.once((_awaits_repair, key), partial(_awaits_repair, *tables[key])):
+        if context.findings.once((_awaits_repair, table), partial(_awaits_repair, *table)):
             error = MalloyError(
                 f'"{model.label}" was not repaired, because {fault}, and needs a repair first.',
                 remedy=Remedy.SINCE,
@@ -82,10 +82,9 @@ def require_current_upstream(context: Context, model: Model) -> list[str]:
     return notes
 
 
-def _state(table: _Table) -> _State:
-    context, model = table
+def _state(context: Context, model: Model) -> _State:
     resolver, runner = context.resolver, context.runner
-    query = compile_stored(resolver, runner, model)
+    query, code = current_code(resolver, runner, model)
     inputs = []
     for read in resolver.inputs.of(model.node, query):
         load, builder = resolver.built_elsewhere(read.builder) or (read.load, read.builder)
@@ -96,7 +95,7 @@ def _state(table: _Table) -> _State:
         elif all(map(runner.connections.is_reachable, builder.node.connections)):
             other = context.findings.once(load, partial(context.of_load, load))
             inputs.append(_Table(other, builder))
-    difference = code_of(resolver, model, query, runner.givens).difference(resolver.mark(model))
+    difference = code.difference(resolver.mark(model))
     return _State(inputs, difference.reason if difference else "")
 
 

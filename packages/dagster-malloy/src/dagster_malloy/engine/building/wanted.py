@@ -1,6 +1,8 @@
 """Resolves a model to the table that is wanted, and reads what is stored. Nothing is written."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+
+from msgspec import Struct
 
 from dagster_malloy.engine.building import skipping
 from dagster_malloy.engine.building.ownership import require_abandoned
@@ -34,8 +36,7 @@ _BY_HAND = (
 )
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(Struct, frozen=True):
     """What a run asks of one table, beyond the run's options."""
 
     adopt: bool = False
@@ -45,8 +46,7 @@ class Request:
     """Why `--changed` chose it."""
 
 
-@dataclass(frozen=True)
-class Wanted:
+class Wanted(Struct, frozen=True):
     """The table that a model should have after this run."""
 
     model: Model
@@ -160,9 +160,9 @@ def _kept_from_refresh(context: Context, model: Model, request: Request) -> str:
     """Return why a full refresh must leave a table its stored rows, if it must."""
     if not model.tags.full_refresh:
         return "it is tagged full_refresh=false."
-    if period_of(context.resolver.mark_at(model, context.resolver.written_to(model))):
+    if period_of(mark := context.resolver.mark_at(model, context.resolver.written_to(model))):
         return "it is a snapshot."
-    if request.discard_history or not is_archive(context.resolver, model):
+    if request.discard_history or not is_archive(model, mark):
         return ""
     reason = "a table with merge_key alone holds rows that its source has dropped."
     return with_remedy(reason, Remedy.FULL_REFRESH, context.options.wording, [model.label])

@@ -1,22 +1,23 @@
 """Finds what `build --changed` has to build and check."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+
+from msgspec import Struct
 
 from dagster_malloy.engine.checks.hashes import check_hash
 from dagster_malloy.engine.context import Context
-from dagster_malloy.engine.environments.passed_checks import FAILED, homes
+from dagster_malloy.engine.environments.passed_checks import FAILED, tables_by_asset
 from dagster_malloy.engine.inputs import ModelRead
 from dagster_malloy.engine.models import Check, Key, Model
 from dagster_malloy.engine.plan import Selection
-from dagster_malloy.engine.versions.recipes import code_of, compile_stored
+from dagster_malloy.engine.versions.recipes import current_code
 from dagster_malloy_warehouses.build.mark import VERSION, is_foreign
 from malloy_core.errors import MalloyError
 from malloy_core.project.graph import in_order
 
 
-@dataclass(frozen=True)
-class Changes:
+class Changes(Struct, frozen=True):
     """The part of a selection that differs from what is stored."""
 
     selection: Selection
@@ -32,9 +33,9 @@ def find_changes(context: Context, selection: Selection, hidden: Sequence[ModelR
     chosen = set(selection.models)
     for key in in_order((key for key in graph.own if key in chosen), finder.needs):
         finder.visit(key, is_chosen=key in chosen)
-    home = homes(context)
-    checks = [check for check in selection.checks if finder.must_run(check, home.get(check.key))]
-    unaffected = {check for check in checks if finder.is_unaffected(check, home.get(check.key))}
+    tables = tables_by_asset(context)
+    checks = [check for check in selection.checks if finder.must_run(check, tables.get(check.key))]
+    unaffected = {check for check in checks if finder.is_unaffected(check, tables.get(check.key))}
     reasons = finder.reasons
     return Changes(
         replace(selection, models=[*reasons], checks=checks, reasons=reasons), unaffected
@@ -77,15 +78,14 @@ class _Finder:
     def _reason(self, model: Model) -> str | None:
         """Return why a table is outdated. In an environment, production's may stand in for it."""
         resolver, runner = self._resolver, self._context.runner
-        targets = dict.fromkeys(filter(None, (resolver.written_to(model), model.target)))
+        targets = dict.fromkeys((resolver.written_to(model), model.target))
         marks = [mark for target in targets if (mark := resolver.mark_at(model, target))]
         if not marks:
             return "its table is missing"
         if not resolver.environment and is_foreign(marks[0], resolver.owner(model)):
             return "its table has another owner"
         try:
-            query = compile_stored(resolver, runner, model)
-            code = code_of(resolver, model, query, runner.givens)
+            query, code = current_code(resolver, runner, model)
         except MalloyError:  # Its build reports the fault, unless a changed input was the cause.
             return (
                 self._changed_among(self.needs(model.key))
@@ -104,23 +104,23 @@ class _Finder:
         models = [model, *(each for each in read if not self._resolver.is_stored(each))]
         return [tuple(dep.split("/")) for each in models for dep in each.tags.deps]
 
-    def must_run(self, check: Check, home: Model | None) -> bool:
+    def must_run(self, check: Check, table: Model | None) -> bool:
         """Tell whether a check is new, edited or failing, or reads a table that will change."""
-        if home is None or home.key in self.reasons:
+        if table is None or table.key in self.reasons:
             return True
         if self.reasons.keys() & in_order([check.key, *check.needs], self._passes_through):
             return True
-        mark = self._resolver.mark(home)
+        mark = self._resolver.mark(table)
         return mark is None or check_hash(self._context, check) not in mark.checks
 
-    def is_unaffected(self, check: Check, home: Model | None) -> bool:
+    def is_unaffected(self, check: Check, table: Model | None) -> bool:
         """Tell whether a check would have the same result without the environment's edits."""
         resolver = self._resolver
         keys = set(in_order([check.key, *check.needs], self._passes_through))
         if not resolver.environment or keys & self.reasons.keys():
             return False
         # Earlier formats do not record failures, so they cannot show a check to be new.
-        mark = resolver.mark_at(home, home.target) if home and home.target else None
+        mark = resolver.mark_at(table, table.target) if table else None
         code = check_hash(self._context, check)
         if mark and mark.version == VERSION and {code, FAILED + code}.isdisjoint(mark.checks):
             return False

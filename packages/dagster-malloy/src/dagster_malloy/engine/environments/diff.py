@@ -3,12 +3,15 @@
 import re
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
+
+from msgspec import Struct
 
 from dagster_malloy.engine.building.strategies.choice import strategy_of
 from dagster_malloy.engine.context import Context
 from dagster_malloy.engine.models import Key, Model
 from dagster_malloy.engine.progress import describe_error
+from dagster_malloy.engine.querying.bound_query import BoundQuery
 from dagster_malloy.engine.targets import Resolver
 from dagster_malloy.engine.versions.recipes import compile_stored
 from dagster_malloy_warehouses import Adapter
@@ -25,8 +28,7 @@ from malloy_core.compile.types import Column, CompiledQuery, Origin
 from malloy_core.errors import DatabaseError, MalloyError
 
 
-@dataclass(frozen=True)
-class TableDiff:
+class TableDiff(Struct, frozen=True):
     """One asset's comparison, or the reason why there is none."""
 
     model: Model
@@ -73,7 +75,7 @@ def _with_production(context: Context, model: Model, samples: int) -> TableDiff:
         key, exact = (), []
         notes.append("Its query does not compile, so its key is not known.")
     mark = resolver.mark_at(model, target)
-    theirs = model.target and resolver.mark_at(model, model.target)
+    theirs = resolver.mark_at(model, model.target)
     is_edited = mark and theirs and mark.fingerprint != theirs.fingerprint
     if is_edited and mark and mark.mixed and model.tags.refresh:
         flag = "--full-refresh" if model.tags.full_refresh else "--since TIME"
@@ -95,15 +97,15 @@ def _with_production(context: Context, model: Model, samples: int) -> TableDiff:
 
 
 def _with_fresh_result(context: Context, model: Model, samples: int) -> TableDiff:
-    adapter = context.resolver.adapter_of(model)
-    if model.is_partitioned and {
-        *compile_stored(context.resolver, context.runner, model).givens
-    } & {*PARTITION_GIVENS}:
+    resolver, adapter = context.resolver, context.resolver.adapter_of(model)
+    used = compile_stored(resolver, context.runner, model).givens if model.is_partitioned else ()
+    if {*used} & {*PARTITION_GIVENS}:
         note = "Its query gives one partition at a time. Build some in an environment to compare."
         return TableDiff(model, model.target, notes=(note,))
-    before = _stored_rows(context.resolver, model, model.target)
-    with _fresh_rows(context, model) as (after, query):
-        key, exact = _key(model, query), _never_summed(context, model, query)
+    before = _stored_rows(resolver, model, model.target)
+    query = context.query(model.node, ad_hoc=True)
+    key, exact = _key(model, query.query), _never_summed(context, model, query.query)
+    with _fresh_rows(adapter, resolver.written_to(model), query) as after:
         notes: tuple[str, ...] = ()
         if before:
             before, after, notes = _tracked(adapter, model, before, after)
@@ -139,26 +141,24 @@ def _never_summed(context: Context, model: Model, query: CompiledQuery) -> list[
 
 
 @contextmanager
-def _fresh_rows(context: Context, model: Model) -> Iterator[tuple[str, CompiledQuery]]:
-    """Yield a query's result, computed once where that writes to no schema, and the query."""
-    query, target = context.query(model.node, ad_hoc=True), context.resolver.written_to(model)
-    adapter = context.resolver.adapter_of(model)
+def _fresh_rows(adapter: Adapter, target: Target, query: BoundQuery) -> Iterator[str]:
+    """Yield a query's result beside its table, computed once where that writes to no schema."""
     is_refused = adapter.temporary_tables and not _may_stage(adapter, target)
     if query.adapter is not adapter:  # A seed. Its rows must be where its table is.
         from dagster_malloy_warehouses.build.transfer import Transfer, loaded
 
         if is_refused:
             with closing(Transfer(query.adapter, query.query, adapter)) as transfer:
-                yield transfer.inline(), query.query
+                yield transfer.inline()
         else:
             with loaded(query.adapter, query.query, adapter, target) as rows:
-                yield rows, query.query
+                yield rows
     elif adapter.temporary_tables and not is_refused:
         with adapter.staged(target, query.typed().query.sql) as rows:
             adapter.analyze(rows)
-            yield rows, query.query
+            yield rows
     else:
-        yield query.typed().relation, query.query
+        yield query.typed().relation
 
 
 def _may_stage(adapter: Adapter, target: Target) -> bool:
@@ -179,12 +179,9 @@ def _stored_rows(resolver: Resolver, model: Model, target: Target | None) -> str
     relation = adapter.relation(target)
     if period := period_of(mark):
         return current_rows(adapter, relation, adapter.stored_columns(relation), *period)
-    if not mark and model.tags.materialize == "snapshot":  # As it will be once it is adopted.
+    if not mark and (period := strategy_of(model).added_columns):  # As it will be once adopted.
         columns = adapter.stored_columns(relation)
-        start, end = (
-            adapter.column_in(columns, name)
-            for name in (model.tags.valid_from, model.tags.valid_to)
-        )
+        start, end = (adapter.column_in(columns, name) for name in period)
         if start and end:
             return current_rows(adapter, relation, columns, start.name, end.name)
     return relation

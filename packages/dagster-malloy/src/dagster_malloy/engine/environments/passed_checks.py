@@ -6,7 +6,6 @@ leaves checks to be run again. A new or edited table is published with those tha
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 
 import msgspec
 
@@ -21,7 +20,7 @@ FAILED = "!"
 """What comes before the hash of a check that failed."""
 
 
-def homes(context: Context) -> dict[Key, Model]:
+def tables_by_asset(context: Context) -> dict[Key, Model]:
     """Return, for each asset, the table of this load whose mark holds its checks.
 
     A source has no table. It uses the one that it starts from, or the first that is built from it.
@@ -40,14 +39,13 @@ def homes(context: Context) -> dict[Key, Model]:
     return found
 
 
-@dataclass
-class Verdicts:
+class Verdicts(msgspec.Struct):
     """What one run found out about the checks of one table, by their hashes."""
 
-    home: Model
-    known: set[str] = field(default_factory=set)
-    passed: set[str] = field(default_factory=set)
-    failed: set[str] = field(default_factory=set)
+    table: Model
+    known: set[str] = msgspec.field(default_factory=set)
+    passed: set[str] = msgspec.field(default_factory=set)
+    failed: set[str] = msgspec.field(default_factory=set)
 
     def applied(self, mark: Mark) -> Mark:
         """Return the mark with these results. If it changes, removed checks go too."""
@@ -68,10 +66,10 @@ def results_that_stand(event: Finished) -> dict[Check, bool]:
 
 def verdicts(context: Context, passed: Mapping[Check, bool]) -> Iterator[Verdicts]:
     """Group the results of a run's checks by the table that records them."""
-    home = homes(context) if passed else {}
+    tables = tables_by_asset(context) if passed else {}
     found: dict[Model, Verdicts] = {}
     for check in context.graph.checks:
-        if model := home.get(check.key):
+        if model := tables.get(check.key):
             each, code = found.setdefault(model, Verdicts(model)), check_hash(context, check)
             each.known.add(code)
             if check in passed:
@@ -81,7 +79,7 @@ def verdicts(context: Context, passed: Mapping[Check, bool]) -> Iterator[Verdict
 
 def record(context: Context, results: Verdicts) -> str | None:
     """Update a table's mark, if this run may write it. Returns a line for the log if that fails."""
-    resolver, model = context.resolver, results.home
+    resolver, model = context.resolver, results.table
     try:
         target, adapter = resolver.written_to(model), resolver.adapter_of(model)
         seen = resolver.mark_at(model, target)

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from dagster_malloy.engine.context import Context
 from dagster_malloy.engine.inputs import is_named_in
@@ -18,8 +20,7 @@ from malloy_core.errors import DatabaseError
 from malloy_core.project.graph import Node
 
 
-@dataclass(frozen=True)
-class Orphan:
+class Orphan(Struct, frozen=True):
     """A table or view of this load's that no asset builds, or any of them in an environment."""
 
     connection: str

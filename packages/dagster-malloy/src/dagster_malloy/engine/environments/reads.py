@@ -1,15 +1,13 @@
 """Chooses, in an environment, between its own table and production's for each read."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 
 from dagster_malloy.engine.inputs import ModelRead
 from dagster_malloy.engine.models import Key, Model, ModelGraph
 from dagster_malloy.engine.querying.runner import QueryRunner
 from dagster_malloy.engine.targets import Choice, Foreseen, Resolver
-from dagster_malloy.engine.versions.recipes import code_of, compile_stored, reads_in_environment
+from dagster_malloy.engine.versions.recipes import current_code, rebound_reads
 from dagster_malloy_warehouses.build.mark import Mark
-from dagster_malloy_warehouses.build.strategies import View
 from malloy_core.errors import MalloyError
 from malloy_core.project.graph import in_order
 from malloy_core.project.manifest import TableRead
@@ -68,24 +66,25 @@ class EnvironmentResolver(Resolver):
                 self._choices[each.key] = self._choose(each)
         return self._choices[model.key]
 
+    def choice_of(self, read: ModelRead) -> Choice:
+        if read.other_connection:
+            return super().choice_of(read)
+        return self._of_load[read.load].choice(read.builder)
+
     def _own(self, model: Model) -> Choice:
         return Choice(self.written_to(model), in_environment=True)
 
     def _undecided_upstream(self, model: Model) -> Iterator[Model]:
-        for each in () if model.key in self._choices else self._upstream(model):
+        for each in () if model.key in self._choices else self.stored_inputs(model):
             if not (self.built_elsewhere(each) or each.key in self.foreseen):
                 yield each
-
-    def _upstream(self, model: Model) -> list[Model]:
-        """Return the stored models that a model's text reads, directly or through sources."""
-        found = filter(None, map(self.graph.models.get, self.read_through(model)))
-        return list(filter(self.is_stored, found))
 
     def _choose(self, model: Model) -> Choice:
         production = self.production(model)
         assert production is not None
         candidates = self._own(model), Choice(production)
-        before = [name for each in self._upstream(model) for name in self.choice(each).build_first]
+        inputs = map(self.choice, self.stored_inputs(model))
+        before = [name for each in inputs for name in each.build_first]
         build_first = (*dict.fromkeys(before), model.label)
         what, names = f'"{model.node.title}" ({model.node.place})', '", "'.join(build_first)
         fault = (
@@ -99,26 +98,20 @@ class EnvironmentResolver(Resolver):
             except MalloyError as error:
                 if not before:
                     fault = f"{what} does not compile, so its table may be outdated: {error}"
-        return replace(candidates[1], build_first=build_first, fault=fault)
+        return Choice(production, build_first=build_first, fault=fault)
 
     def _is_current(self, model: Model, in_environment: bool) -> bool:
         """Tell whether a model's table, in the environment or in production, is current."""
         if elsewhere := self.built_elsewhere(model):
             return self._of_load[elsewhere[0]]._is_current(elsewhere[1], in_environment)
-        target = self.written_to(model) if in_environment else model.target
-        mark = self.mark_at(model, target) if target else None
+        mark = self.mark_at(model, self.written_to(model) if in_environment else model.target)
         if not mark or mark.version == 1:  # Format 1 says nothing of a table's code.
             return bool(mark)
-        query = compile_stored(self, self._runner, model)
-        if code_of(self, model, query, self._runner.givens).difference(mark):
-            return False
-        # A view goes on reading the tables that it was built on, which may have other code by now.
-        reads = self.inputs.of(model.node, query) if mark.strategy == View.name else ()
-        bound = ((r, reads_in_environment(self, mark, r)) for r in reads if r.is_direct)
-        return all(
-            self._chosen(read).in_environment == is_there
-            or self._of_load[read.load]._is_current(read.builder, is_there)
-            for read, is_there in bound
+        query, code = current_code(self, self._runner, model)
+        return not code.difference(mark) and all(
+            self._of_load[read.load]._is_current(read.builder, is_there)
+            for read, is_there in rebound_reads(self, query, mark)
+            if read.is_direct
         )
 
     def mark_of(self, read: ModelRead) -> Mark | None:
@@ -135,11 +128,11 @@ class EnvironmentResolver(Resolver):
         return None
 
     def choices(self, reads: Iterable[ModelRead]) -> dict[str, Choice]:
-        return {each.builder.label: self._chosen(each) for each in self._reached(reads)}
+        return {each.builder.label: self.choice_of(each) for each in self._reached(reads)}
 
     def require_redirected(self, reads: Iterable[ModelRead]) -> None:
         for read in self._reached(reads):
-            choice = self._chosen(read)
+            choice = self.choice_of(read)
             if not read.is_direct and (choice.in_environment or choice.fault):
                 words = {"path": read.table and read.table.path, "name": read.builder.node.name}
                 how, remedy = (text.format_map(words) for text in _UNREDIRECTED[read.route])
@@ -148,9 +141,6 @@ class EnvironmentResolver(Resolver):
                     f'redirected to the environment "{self.environment}" and would give the rows '
                     f"of production. {remedy}"
                 )
-
-    def _chosen(self, read: ModelRead) -> Choice:
-        return self._of_load[read.load].choice(read.builder)
 
     def _reached(self, reads: Iterable[ModelRead]) -> list[ModelRead]:
         """Leave out what lies beneath a view of production's whose read is redirected."""

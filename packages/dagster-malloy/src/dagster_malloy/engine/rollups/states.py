@@ -6,14 +6,16 @@ Nothing shows whether any other input has changed, so it has another version in 
 
 import os
 from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from dagster_malloy.engine.inputs import ModelRead
 from dagster_malloy.engine.querying.runner import QueryRunner
 from dagster_malloy.engine.targets import Resolver
 from dagster_malloy.engine.versions.data_versions import DataVersions, files_version
-from dagster_malloy.engine.versions.recipes import code_of, compile_stored, reads_in_environment
-from dagster_malloy_warehouses.build.mark import Mark
+from dagster_malloy.engine.versions.recipes import view_query
 from dagster_malloy_warehouses.build.strategies import View
 from malloy_core.cache import digest
 from malloy_core.compile.types import CompiledQuery, FileInput, Input, StoredInput
@@ -23,7 +25,7 @@ class UnreadableError(Exception):
     """A rollup may not be read. The message follows its name, and says why."""
 
 
-class State(NamedTuple):
+class State(Struct, frozen=True):
     code: str
     """Its SQL with the givens in it, which tables that reads, and the code of our own."""
     inputs: str
@@ -44,7 +46,8 @@ class States:
     def __init__(self, resolver: Resolver, runner: QueryRunner) -> None:
         self._resolver, self._runner, self._connections = resolver, runner, runner.connections
         self._run, self._data = os.urandom(8).hex(), DataVersions(resolver, runner)
-        self._protected: dict[tuple[str, str], bool] = {}
+        adapter = runner.connections.adapter
+        self._has_policy = cache(lambda connection, path: adapter(connection).has_policy(path))
 
     def of(self, rollup: CompiledQuery) -> State:
         """Raises `UnreadableError` if the rollup's rows depend on when or by whom it is built."""
@@ -55,11 +58,7 @@ class States:
 
     def require_unprotected(self, connection: str, path: str) -> None:
         """A policy gives each user other rows, and a rollup has those of its builder."""
-        if (connection, path) not in self._protected:
-            self._protected[connection, path] = self._connections.adapter(connection).has_policy(
-                path
-            )
-        if self._protected[connection, path]:
+        if self._has_policy(connection, path):
             raise UnreadableError(f"is not read, since {path} has a row or masking policy")
 
     def _versions(self, query: CompiledQuery, seen: set[str]) -> Iterator[_Version]:
@@ -69,28 +68,24 @@ class States:
             yield _Version("what its SQL calls", None)
         for read in query.reads:
             ours = [each for each in self._resolver.inputs.named_in([read]) if each.is_direct]
-            yield from self._of_model(ours[0], seen) if ours else self._of_other(read)
+            yield from self._of_model(ours[0], seen) if ours else [self._of_other(read)]
 
-    def _of_other(self, read: Input) -> Iterator[_Version]:
+    def _of_other(self, read: Input) -> _Version:
         assert not isinstance(read, StoredInput)
         adapter = self._connections.adapter(read.connection)
         if isinstance(read, FileInput):
-            yield _Version(read.path, read.location and files_version(adapter, read.location))
-            return
+            return _Version(read.path, read.location and files_version(adapter, read.location))
         self._require_steady(read.connection, read.path)
-        yield _Version(read.path, adapter.table_version(read.path))
+        return _Version(read.path, adapter.table_version(read.path))
 
     def _of_model(self, read: ModelRead, seen: set[str]) -> Iterator[_Version]:
-        resolver, model = self._resolver, read.builder
-        chosen = resolver.choices([read]).get(model.label)
-        target = chosen.target if chosen else resolver.production(model) or model.target
-        assert target is not None
+        resolver, target = self._resolver, self._resolver.choice_of(read).target
         path = self._connections.adapter(read.connection).relation(target)
         if path in seen:
             return
         seen.add(path)
-        mark = resolver.mark_of(read)
-        if model.role == "view" and mark and (query := self._as_stored(read, mark)):
+        mark, model = resolver.mark_of(read), resolver.graph.models.get(read.builder.key)
+        if model and mark and (query := view_query(resolver, self._runner, model, mark)):
             self.require_unprotected(read.connection, path)
             yield _Version(str(target), "", query.fingerprint)
             yield from self._versions(query, seen)
@@ -101,21 +96,6 @@ class States:
         else:
             self._require_steady(read.connection, path)
             yield _Version(str(target), None, mark.code if mark else "")
-
-    def _as_stored(self, read: ModelRead, mark: Mark) -> CompiledQuery | None:
-        """Return the query of one of our views, if that is what the database runs for it."""
-        resolver, runner = self._resolver, self._runner
-        model = resolver.graph.models.get(read.builder.key)
-        if not model or mark.strategy != View.name:
-            return None
-        query = compile_stored(resolver, runner, model)
-        if code_of(resolver, model, query, runner.givens).difference(mark):
-            return None
-        for each in resolver.inputs.named_in(query.reads):
-            is_there = reads_in_environment(resolver, mark, each)
-            if any(c.in_environment != is_there for c in resolver.choices([each]).values()):
-                return None
-        return query
 
     def _require_steady(self, connection: str, path: str) -> None:
         """Look beneath a table or view whose SQL we do not have."""

@@ -3,14 +3,15 @@
 A wrong skip is a wrong result, so whatever cannot be proved is None, and means a rebuild.
 """
 
-from collections.abc import Collection
+from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from dagster_malloy.engine.models import Key, Model
 from dagster_malloy.engine.querying.runner import QueryRunner
 from dagster_malloy.engine.targets import Resolver
-from dagster_malloy.engine.versions.recipes import code_of, compile_stored
+from dagster_malloy.engine.versions.recipes import view_query
 from dagster_malloy_warehouses import Adapter
 from dagster_malloy_warehouses.relations import Target
 from dagster_malloy_warehouses.syntax import RESULT
@@ -29,7 +30,7 @@ _STANDARD_SQL = frozenset(
 """Words that can stand before a bracket, and that every database has built in."""
 
 
-class Contents(NamedTuple):
+class Contents(Struct, frozen=True):
     """What a table holds."""
 
     version: str
@@ -54,7 +55,7 @@ class DataVersions:
     def __init__(self, resolver: Resolver, runner: QueryRunner) -> None:
         self._resolver, self._runner, self._connections = resolver, runner, runner.connections
         self._tables: dict[Key, Contents | None] = {}
-        self._user_functions: dict[str, Collection[str] | None] = {}
+        self._user_functions = cache(lambda name: runner.connections.adapter(name).user_functions())
 
     def note(self, model: Model, contents: Contents | None) -> None:
         """Record what a model's table holds now, or that this is not known."""
@@ -90,10 +91,7 @@ class DataVersions:
 
     def calls_user_function(self, query: CompiledQuery) -> bool:
         """A name that is built into some database, such as `safe_divide`, may be a user's here."""
-        known, connection = self._user_functions, query.connection
-        if query.calls and connection not in known:
-            known[connection] = self._connections.adapter(connection).user_functions()
-        defined = known.get(connection)
+        defined = self._user_functions(query.connection) if query.calls else None
         return any(
             name not in _STANDARD_SQL if defined is None else name in defined
             for name in query.calls
@@ -118,11 +116,8 @@ class DataVersions:
             return None
         if model.role == "view":
             # In an environment, the stored view may read other tables than its query would now.
-            if resolver.environment:
-                return None
-            query = compile_stored(resolver, runner, model)
-            is_outdated = code_of(resolver, model, query, runner.givens).difference(mark)
-            return None if is_outdated else self.of(query)
+            query = None if resolver.environment else view_query(resolver, runner, model, mark)
+            return self.of(query) if query else None
         relation = resolver.adapter_of(model).relation(target)
         columns = self._connections.describe_table(model.node.connection or "", relation)
         contents = self.of_table(model, target)

@@ -50,8 +50,7 @@ def code_of(
 
 def view_as_read(resolver: Resolver, view: Model, mark: Mark, beneath: Mapping[Key, Mark]) -> Mark:
     """Return a view's mark, with another fingerprint if a table beneath it has other code now."""
-    inputs = filter(None, map(resolver.graph.models.get, resolver.read_through(view)))
-    codes = sorted(beneath.get(m.key, Mark()).old_code for m in inputs if resolver.is_stored(m))
+    codes = sorted(beneath.get(m.key, Mark()).old_code for m in resolver.stored_inputs(view))
     now, then = digest(codes)[:12], mark.format_2 and mark.format_2.upstream
     possible = (digest(each)[:12] for each in as_hashed(codes))
     # In an environment, no outdated view is read.

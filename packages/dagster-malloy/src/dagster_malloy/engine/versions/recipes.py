@@ -17,6 +17,7 @@ from dagster_malloy_warehouses.build.code import Code
 from dagster_malloy_warehouses.build.mark import Mark
 from dagster_malloy_warehouses.build.migrations import Format2Code
 from dagster_malloy_warehouses.build.recipe import MAX_INPUTS, InputVersion, Recipe, bounded
+from dagster_malloy_warehouses.build.strategies import View
 from dagster_malloy_warehouses.relations import Target
 from malloy_core.cache import compiler_stamp, digest
 from malloy_core.compile.files.file_contents import content_hash
@@ -53,9 +54,36 @@ def compile_stored(resolver: Resolver, runner: QueryRunner, model: Model) -> Com
     return runner.query(model.node, StoredTables(resolver), runner.any_partition(model)).query
 
 
-def current_code(resolver: Resolver, runner: QueryRunner, model: Model) -> Code:
-    """Compile a model, and return its code."""
-    return code_of(resolver, model, compile_stored(resolver, runner, model), runner.givens)
+def current_code(
+    resolver: Resolver, runner: QueryRunner, model: Model
+) -> tuple[CompiledQuery, Code]:
+    """Compile a model, and return its query and its code."""
+    query = compile_stored(resolver, runner, model)
+    return query, code_of(resolver, model, query, runner.givens)
+
+
+def view_query(
+    resolver: Resolver, runner: QueryRunner, view: Model, mark: Mark
+) -> CompiledQuery | None:
+    """Return the query of one of our views, if that is what the database runs for it."""
+    if view.role != "view" or mark.strategy != View.name:
+        return None
+    query, code = current_code(resolver, runner, view)
+    return None if code.difference(mark) or any(rebound_reads(resolver, query, mark)) else query
+
+
+def rebound_reads(
+    resolver: Resolver, query: CompiledQuery, mark: Mark
+) -> Iterator[tuple[ModelRead, bool]]:
+    """Yield a view's reads that would get another table now, and if it reads the environment's.
+
+    A view goes on reading the tables that it was built on, which may have other code by now.
+    """
+    places = mark.recipe.from_environment if mark.recipe else ()
+    for read in resolver.inputs.named_in(query.reads) if mark.strategy == View.name else ():
+        is_there = _short(_place(resolver, read)) in places
+        if resolver.choice_of(read).in_environment != is_there:
+            yield read, is_there
 
 
 def code_of(resolver: Resolver, model: Model, query: CompiledQuery, givens: Givens) -> Code:
@@ -73,27 +101,22 @@ def code_of(resolver: Resolver, model: Model, query: CompiledQuery, givens: Give
     unselected = list(unselected_inputs(resolver, query))
     inputs = _Inputs(resolver).of(model, resolver.inputs.of(node, query), unselected)
     if model.role == "view":
-        chosen = ((each, resolver.choices([each.read]).values()) for each in inputs if each.read)
-        places = (each.place for each, found in chosen if any(c.in_environment for c in found))
-        own = replace(own, from_environment=tuple(map(_short, places)))
+        there = (
+            each for each in inputs if each.read and resolver.choice_of(each.read).in_environment
+        )
+        own = replace(own, from_environment=tuple(_short(each.place) for each in there))
     reads = {each.read: each.mark for each in inputs if each.read}
     others = [each.mark for each in unselected]
     code = _with_inputs(own, inputs, format_2.code_of(resolver, query, tags, seeds, reads, others))
     # An environment's copy of an unedited table must pass for production's.
-    in_environment = resolver.environment and model.target
-    return code.continuing(resolver.mark_at(model, in_environment)) if in_environment else code
+    return code.continuing(resolver.mark_at(model, model.target)) if resolver.environment else code
 
 
-def place_of(resolver: Resolver, read: ModelRead) -> tuple[str, str]:
+def _place(resolver: Resolver, read: ModelRead) -> tuple[str, str]:
     """Return the schema and name that the table of a read has in production."""
     target = resolver.production(read.builder) or read.builder.target
     assert target is not None
     return resolver.connections.adapter(read.connection).table_key(target)
-
-
-def reads_in_environment(resolver: Resolver, view: Mark, read: ModelRead) -> bool:
-    """Tell whether a stored view names the environment's table for one of its reads."""
-    return bool(view.recipe and _short(place_of(resolver, read)) in view.recipe.from_environment)
 
 
 def _short(place: tuple[str, str]) -> str:
@@ -127,7 +150,7 @@ class _Inputs:
                 continue
             # A mark with no fingerprint says nothing of the code.
             if (mark := resolver.mark_of(read)) and mark.fingerprint:
-                place, mark = place_of(resolver, read), self._as_read(builder, mark)
+                place, mark = _place(resolver, read), self._as_read(builder, mark)
                 found[place] = MarkedInput(builder.node.title, place, mark, read)
         return sorted(found.values(), key=lambda each: each[:2])
 

@@ -1,7 +1,7 @@
 """Chooses how a model is stored, from its tags."""
 
 from dagster_malloy.engine.models import Model
-from dagster_malloy.engine.targets import Resolver
+from dagster_malloy_warehouses.build.mark import Mark
 from dagster_malloy_warehouses.build.partition_filter import PartitionFilter
 from dagster_malloy_warehouses.build.strategies import (
     Incremental,
@@ -29,9 +29,8 @@ def strategy_of(
     return Partitions(partitions, tags.full_refresh, discards_history) if partitions else Table()
 
 
-def is_archive(resolver: Resolver, model: Model) -> bool:
+def is_archive(model: Model, mark: Mark | None) -> bool:
     """Tell whether a model's tags, or those that built its table, are `merge_key` alone."""
     if model.tags.refresh and not model.tags.watermark:
         return True
-    mark = resolver.mark_at(model, resolver.written_to(model))
     return bool(mark and mark.strategy == Incremental.name and not any(mark.keys[:1]))

@@ -6,7 +6,7 @@ from datetime import datetime, timezone
 from functools import reduce
 from operator import or_
 
-import msgspec
+from msgspec import structs
 
 from dagster_malloy.engine.context import Context
 from dagster_malloy.engine.models import Model
@@ -48,7 +48,7 @@ def from_its_start(context: Context, model: Model, build: Build) -> Build:
     query = context.query(model.node, givens=givens).query
     # Where rows move, each run reads the input's changes, so the given narrows those too.
     if strategy.inputs and strategy.moves and uses_given(query):
-        inputs = replace(strategy.inputs, changes=changes_of(context, model, givens))
+        inputs = structs.replace(strategy.inputs, changes=changes_of(context, model, givens))
         strategy = replace(strategy, inputs=inputs)
     return replace(build, query=query, strategy=strategy)
 
@@ -133,7 +133,7 @@ def _upstream_of(context: Context, strategy: Incremental) -> Upstream:
         return known
     has_other = len(tables) != len(origins(query)) or query.watermark.expires
     times = [] if has_other else [mark.rebuilt or _LONG_AGO for _, mark in tables]
-    return msgspec.structs.replace(
+    return structs.replace(
         known,
         lags=Lags(lags.late, lags.moved, unbounded),
         kept_since=max(times, default=None),
@@ -145,11 +145,8 @@ def _row_counts(context: Context, query: CompiledQuery) -> Iterator[tuple[Target
     """Yield the incremental tables that a query reads, with the rows that their runs left."""
     resolver = context.resolver
     for read in resolver.inputs.named_in(query.reads):
-        chosen = resolver.choices([read]).get(read.builder.label)
-        target = chosen.target if chosen else resolver.production(read.builder)
-        mark = resolver.mark_of(read)
-        if mark and target and mark.strategy == Incremental.name:
-            yield target, mark.rows
+        if (mark := resolver.mark_of(read)) and mark.strategy == Incremental.name:
+            yield resolver.choice_of(read).target, mark.rows
 
 
 def _reading(query: CompiledQuery, origins: Sequence[Origin]) -> CompiledQuery:
@@ -159,7 +156,7 @@ def _reading(query: CompiledQuery, origins: Sequence[Origin]) -> CompiledQuery:
         for o in origins
         if o.definition or not parse_table_name(o.table).file
     )
-    return msgspec.structs.replace(query, reads=tuple(reads)) if origins else query
+    return structs.replace(query, reads=tuple(reads)) if origins else query
 
 
 def _marks(context: Context, query: CompiledQuery, direct: bool = False) -> list[Mark]:

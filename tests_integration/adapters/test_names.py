@@ -51,7 +51,7 @@ def test_a_bare_name_follows_the_search_path_through_schemas_yet_to_be_made(data
     assert adapter.names_target("other", Target("other", "La,ter"))
 
 
-@pytest.mark.databases("duckdb", "postgres")
+@pytest.mark.databases("duckdb", "postgres", "redshift")
 def test_the_tables_beneath_a_users_views_are_found(database):
     adapter, table = database.adapter(), database.table
     publish(adapter, build_of(database, "n", (1,)))
@@ -64,3 +64,12 @@ def test_the_tables_beneath_a_users_views_are_found(database):
     ) == ["t", "v"]
     for path in (table("t"), table("missing"), "nope.missing", "'a b.csv'", "other.db.t", "f(1)"):
         assert adapter.view_reads(path) == []
+
+
+def test_only_a_users_view_that_reads_the_clock_is_volatile(database):
+    adapter, table = database.adapter(), database.table
+    publish(adapter, build_of(database, "n", (1,)))
+    database.sql(f"CREATE VIEW {table('steady')} AS SELECT n + 1 AS m FROM {table('t')}")
+    database.sql(f"CREATE VIEW {table('dated')} AS SELECT n, CURRENT_DATE AS d FROM {table('t')}")
+    assert not adapter.has_volatile_view([table("t"), table("steady")])
+    assert adapter.has_volatile_view([table("t"), table("dated")])

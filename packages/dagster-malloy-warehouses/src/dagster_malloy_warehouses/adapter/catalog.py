@@ -225,9 +225,10 @@ class Catalog(Connection, Syntax):
         """Tell whether a view among these may depend on the clock, on chance or on its reader."""
         if not (views := self._view_definitions(paths)):
             return False
+        from dagster_malloy_warehouses.views import select_of
         from malloy_core.project.sql_blocks import is_volatile
 
-        return any(is_volatile(sql, self.dialect) for sql in views.values())
+        return any(is_volatile(select_of(sql, self.kind), self.dialect) for sql in views.values())
 
     def has_policy(self, path: str) -> bool:
         """Tell whether a policy may hide rows of a table or view, named in SQL, or mask values."""
@@ -243,7 +244,7 @@ class Catalog(Connection, Syntax):
                     yield self.relation(table)
 
     def _view_definitions(self, paths: Collection[str]) -> dict[str, str]:
-        """Return the SQL of each of these names that is a view's, if we may see it."""
+        """Return the SELECT or CREATE VIEW of each view among these, if we may see it."""
         return {}
 
     def _view_homes(self, path: str) -> list[Target]:

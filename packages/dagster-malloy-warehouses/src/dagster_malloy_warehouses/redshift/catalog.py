@@ -1,4 +1,4 @@
-"""Redshift's grants and policies."""
+"""Redshift's views, grants and policies."""
 
 import json
 import re
@@ -9,7 +9,6 @@ from dagster_malloy_warehouses.libpq.catalog import Grant
 from dagster_malloy_warehouses.redshift.connection import RedshiftConnection
 from dagster_malloy_warehouses.relations import Target
 from malloy_core.errors import DatabaseError
-from malloy_core.planner.hazards import MAY_VARY
 
 _GRANTEES = {"user": "{}", "role": "ROLE {}", "group": "GROUP {}", "public": "PUBLIC"}
 _LETTERS = {"r": "SELECT", "a": "INSERT", "w": "UPDATE", "d": "DELETE", "x": "REFERENCES"}
@@ -32,18 +31,18 @@ class RedshiftCatalog(RedshiftConnection):
         plan = self.execute(f"EXPLAIN SELECT * FROM {self.relation(target)}")
         return any("RLS SecureScan" in line for (line,) in plan)
 
-    def may_vary(self, paths: Collection[str], functions: Collection[str]) -> bool:
-        views = list(filter(None, map(self._target_in, paths)))
-        for view in views:
-            where = self._is_target(view, "schemaname", "viewname")
-            for (sql,) in self.execute(f"SELECT definition FROM pg_catalog.pg_views WHERE {where}"):
-                if MAY_VARY.search(sql):
-                    return True
-                from dagster_malloy_warehouses.views import tables_read
+    def _view_definitions(self, paths: Collection[str]) -> dict[str, str]:
+        # Not pg_depend, which has nothing on a late-binding view.
+        targets = {path: target for path in paths if (target := self._target_in(path))}
+        named = " OR ".join(self._is_target(t, "schemaname", "viewname") for t in targets.values())
+        listing = f"SELECT schemaname, viewname, definition FROM pg_catalog.pg_views WHERE {named}"
+        found = (
+            {(schema, name): sql for schema, name, sql in self.execute(listing)} if named else {}
+        )
+        return {path: sql for path, t in targets.items() if (sql := found.get((t.schema, t.name)))}
 
-                beneath = map(self._target_in, tables_read(sql, self.kind))
-                views += [each for each in beneath if each and each not in views]
-        return False
+    def possible_views(self, paths: Collection[str]) -> Collection[str]:
+        return self._view_definitions(paths).keys()
 
     def has_policy(self, path: str) -> bool:
         target = self._target_in(path)

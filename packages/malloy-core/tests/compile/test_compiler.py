@@ -60,8 +60,12 @@ def test_columns_are_traced_through_joins_stages_renames_and_sql(compile_q):
             "WITH u AS (SELECT max(id), 1 AS one FROM users UNION SELECT 1, id FROM orders) FROM u",
             {"max(id)": set(), "one": {("orders", "id")}},
         ),
+        (
+            "SELECT name, amount FROM orders JOIN users ON users.id = user_id",
+            {"name": {("users", "name")}, "amount": {("orders", "amount")}},
+        ),
     ],
-    ids=["star_and_join", "union_of_star", "star_of_union", "unnamed"],
+    ids=["star_and_join", "union_of_star", "star_of_union", "unnamed", "unqualified"],
 )
 def test_each_column_of_a_sql_block_is_traced(compile_q, db, sql, expected):
     db.execute("CREATE TABLE swapped AS SELECT name, id FROM users")

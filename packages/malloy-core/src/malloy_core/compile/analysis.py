@@ -11,15 +11,14 @@ from malloy_core.compile.bindings import Bindings, local_file
 from malloy_core.compile.placeholders import Placeholder, substitute, tokens_in
 from malloy_core.compile.types import (
     CompiledQuery,
-    Field,
     FileInput,
     Grouping,
     Input,
-    Origin,
     StoredInput,
     TableInput,
     WatermarkOrigin,
 )
+from malloy_core.compile.use_tracing import with_origins
 from malloy_core.project.table_names import parse_table_name
 
 _EMBEDDED_QUERY = re.compile(r"\(SELECT 'embedded \d+'\)")
@@ -50,7 +49,7 @@ def analyze(bindings: Bindings, reply: dict[str, Any], traces_sql: bool = False)
         code = sql_blocks.without_comments(str(code), dialect)
     return replace(
         query,
-        fields=_with_origins(bindings, query.fields, dialect, traces_sql),
+        fields=with_origins(bindings, query.fields, traces_sql),
         fingerprint=digest(code),
         volatile=volatile,
         unknown_reads=unknown_reads,
@@ -163,64 +162,3 @@ def _neutral(bindings: Bindings, placeholder: Placeholder) -> str | None:
     if placeholder.kind == "file":
         return f"file_{digest(bindings.read_of(placeholder).path)}"
     return None
-
-
-def _with_origins(
-    bindings: Bindings, fields: tuple[Field, ...], dialect: str, traces_sql: bool
-) -> tuple[Field, ...]:
-    """Follow columns through SQL blocks and placeholders, to tables as the project names them."""
-    by_table: dict[Origin, list[str]] = {}
-    for origin in dict.fromkeys(origin for field in fields for origin in field.origins):
-        by_table.setdefault(replace(origin, column=""), []).append(origin.column)
-    found: dict[Origin, list[Origin]] = {}
-    for source, names in by_table.items():
-        tokens = tokens_in(source.table, bindings.placeholders)
-        places = {token: place_of(bindings, bindings.placeholders[token]) for token in tokens}
-        behind = {name: {(next(iter(places), source.table), name)} for name in names}
-        if source.definition == "sql":
-            from malloy_core.project.sql_blocks import trace_columns
-
-            # Stored tables keep their tokens as names, and all else reads as it was typed.
-            sql = bindings.as_typed(source.table, keep_stored=True)
-            behind = trace_columns(sql, names, dialect) if traces_sql else {}
-        for name, columns in behind.items():
-            found[replace(source, column=name)] = [
-                replace(places.get(table) or Origin(table, "", source.connection), column=column)
-                for table, column in sorted(columns)
-            ]
-    origins = ([each for own in field.origins for each in found.get(own, ())] for field in fields)
-    return tuple(
-        replace(field, origins=tuple(dict.fromkeys(each)))
-        for field, each in zip(fields, origins, strict=True)
-    )
-
-
-def place_of(bindings: Bindings, placeholder: Placeholder) -> Origin | None:
-    if placeholder.kind == "stored":
-        node = bindings.nodes[placeholder.definition]
-        return Origin(node.name, "", definition=node.id)
-    if placeholder.kind == "read":
-        read = bindings.read_of(placeholder)
-        return Origin(read.path, "", read.connection)
-    return None
-
-
-def with_labels(bindings: Bindings, sql: str) -> tuple[str, dict[str, tuple[Origin, str]]]:
-    """Return SQL with a label in place of each table; and by label, the table and its rows."""
-    tables: dict[str, tuple[Origin, str]] = {}
-
-    def name(placeholder: Placeholder, enclosed: str) -> str | None:
-        if placeholder.kind == "qualifier":
-            return ""
-        if (origin := place_of(bindings, placeholder)) is None:
-            return None
-        label, alias = f"table_{digest(origin)}", ""
-        if placeholder.kind == "read":
-            read = bindings.read_of(placeholder)
-            if read.listed:
-                return None
-            alias = f" AS {read.alias}" if read.alias else ""
-        tables[label] = origin, bindings.value_of(placeholder, enclosed) or bindings.bind(enclosed)
-        return f" {label}{alias} "
-
-    return substitute(sql, bindings.placeholders, name), tables

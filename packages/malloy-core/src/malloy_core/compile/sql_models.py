@@ -16,9 +16,8 @@ from malloy_core import cache
 from malloy_core.compile.analysis import reads_of
 from malloy_core.compile.column_fields import field_of
 from malloy_core.compile.sql_statements import DescribeQuery, SqlProgram
-from malloy_core.compile.types import Column, CompiledQuery, Field, Origin
-from malloy_core.compile.use_tracing import statement_uses
-from malloy_core.compile.uses import Use
+from malloy_core.compile.types import Column, CompiledQuery, Field
+from malloy_core.compile.use_tracing import origins_of, statement_uses
 from malloy_core.errors import DatabaseError, ModelError, Problem, suggestion
 from malloy_core.project.graph import Node
 from malloy_core.project.manifest import SqlFacts
@@ -45,7 +44,7 @@ def compile_sql(
     in_parts = bool(tags.watermark or tags.partition_by)
     if traces or in_parts or tagged is not None:
         uses = statement_uses(program, query, describe).uses.fields
-        fields = (replace(f, origins=_origins(uses.get(f.name, ()))) for f in query.fields)
+        fields = (replace(f, origins=origins_of(uses.get(f.name, ()))) for f in query.fields)
         query = replace(query, fields=tuple(fields))
     if in_parts or tagged is not None:
         names = [(field.name, field.type) for field in query.fields]
@@ -65,11 +64,6 @@ def compile_sql(
             watermark=found.watermark,
         )
     return replace(query, sql=program.bind(program.with_givens(query.sql, dialect)), reads=reads)
-
-
-def _origins(uses: Sequence[Use]) -> tuple[Origin, ...]:
-    found = (Origin(u.table, u.column, u.connection, u.definition) for u in uses if u.column)
-    return tuple(dict.fromkeys(found))
 
 
 def described(program: SqlProgram, node: Node, describe: DescribeQuery) -> CompiledQuery:

@@ -29,7 +29,7 @@ class Origin(Struct, frozen=True):
     """A stored column that a field is computed from."""
 
     table: str
-    """The table or file, as the model names it."""
+    """The table or file, as the model names it. Empty for a `definition`."""
     column: str
     connection: str = ""
     definition: str = ""

@@ -1,17 +1,17 @@
 """Turns what the bridge and sqlglot find of a definition's uses into the project's own names."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from malloy_core.cache import digest, recall, remember
-from malloy_core.compile.analysis import place_of, with_labels
+from malloy_core.compile.bindings import Bindings
 from malloy_core.compile.linker import Program
-from malloy_core.compile.placeholders import tokens_in
+from malloy_core.compile.placeholders import Placeholder, substitute, tokens_in
 from malloy_core.compile.sql_statements import DescribeQuery, SqlProgram
-from malloy_core.compile.types import CompiledQuery, FileInput, Origin
+from malloy_core.compile.types import CompiledQuery, Field, FileInput, Origin
 from malloy_core.compile.uses import How, Traced, Use, Uses
 from malloy_core.errors import DatabaseError
 from malloy_core.project.graph import Node
@@ -65,6 +65,37 @@ def statement_uses(program: SqlProgram, query: CompiledQuery, describe: Describe
     return Traced("", query.connection, (), uses=uses)
 
 
+def with_origins(
+    bindings: Bindings, fields: tuple[Field, ...], traces_sql: bool
+) -> tuple[Field, ...]:
+    """Follow columns through SQL blocks and placeholders, to tables as the project names them."""
+    blocks, databases = cache(partial(_traced, bindings)), bindings.databases
+
+    @cache
+    def behind(own: Origin) -> Sequence[Origin]:
+        if own.definition != "sql":
+            tables = _tables(bindings, own.table)[:1]
+            return origins_of(each._replace(column=own.column) for each in tables) or [own]
+        if not (traces_sql and databases):
+            return ()
+        block, _ = blocks(own.connection, own.table, databases.describe_query)
+        uses = block.values(own.column.lower()) | block.values("*")
+        if any(use.how == "unknown" and (use.table or use.definition) for use in uses):
+            return ()  # Callers take a column's origins for all of them, if it has any.
+        return origins_of(sorted(use for use in uses if use.how == "value"))
+
+    origins = ([each for own in field.origins for each in behind(own)] for field in fields)
+    return tuple(
+        replace(field, origins=tuple(dict.fromkeys(each)))
+        for field, each in zip(fields, origins, strict=True)
+    )
+
+
+def origins_of(uses: Iterable[Use]) -> tuple[Origin, ...]:
+    found = (Origin(u.table, u.column, u.connection, u.definition) for u in uses if u.column)
+    return tuple(dict.fromkeys(found))
+
+
 def _of_result(names: Sequence[str], result: "Relation", written: set[Use]) -> Uses:
     if len(names) == len(result.columns):  # The database names `count(*)` its way.
         fields = {name: uses for name, (_, uses) in zip(names, result.columns, strict=True)}
@@ -82,25 +113,50 @@ def _uses(
     return Uses(ordered, tuple(sorted(rows)), tuple(sorted(unused)), columns)
 
 
-def _table(place: Origin) -> Use:
-    return Use("rows", "" if place.definition else place.table, place.connection, place.definition)
+def _table(bindings: Bindings, placeholder: Placeholder) -> Use | None:
+    """Return the use of the rows that a placeholder stands for, if it stands for rows."""
+    if placeholder.kind == "stored":
+        return Use("rows", "", "", placeholder.definition)
+    if placeholder.kind == "read":
+        read = bindings.read_of(placeholder)
+        return Use("rows", read.path, read.connection)
+    return None
 
 
-def _tables(program: Program, text: str) -> list[Use]:
-    tokens = tokens_in(text, program.placeholders)
-    places = (place_of(program, program.placeholders[each]) for each in tokens)
-    return [_table(place) for place in places if place]
+def _tables(bindings: Bindings, text: str) -> list[Use]:
+    tokens = tokens_in(text, bindings.placeholders)
+    return [table for each in tokens if (table := _table(bindings, bindings.placeholders[each]))]
+
+
+def _with_labels(bindings: Bindings, sql: str) -> tuple[str, dict[str, tuple[Use, str]]]:
+    """Return SQL with a label in place of each table; and by label, the table and its rows."""
+    tables: dict[str, tuple[Use, str]] = {}
+
+    def name(placeholder: Placeholder, enclosed: str) -> str | None:
+        if placeholder.kind == "qualifier":
+            return ""
+        if (table := _table(bindings, placeholder)) is None:
+            return None
+        label, alias = f"table_{digest(table)}", ""
+        if placeholder.kind == "read":
+            read = bindings.read_of(placeholder)
+            if read.listed:
+                return None
+            alias = f" AS {read.alias}" if read.alias else ""
+        tables[label] = table, bindings.value_of(placeholder, enclosed) or bindings.bind(enclosed)
+        return f" {label}{alias} "
+
+    return substitute(sql, bindings.placeholders, name), tables
 
 
 def _traced(
-    program: Program, connection: str, sql: str, describe: DescribeQuery
+    program: Bindings, connection: str, sql: str, describe: DescribeQuery
 ) -> tuple["Relation", set[Use]]:
     """Return what `sql_uses` does of SQL with placeholders. What it cannot tell is unknown."""
     from malloy_core.compile.sql_uses import Relation, sql_uses
     from malloy_core.project.sql_blocks import tables_in
 
-    text, places = with_labels(program, sql)
-    labelled = {label: (_table(place), rows) for label, (place, rows) in places.items()}
+    text, labelled = _with_labels(program, sql)
 
     def lookup(name: str) -> tuple[Use, Sequence[str]] | None:
         # A Malloy model that a SQL model inlines has no placeholders left.

@@ -4,6 +4,7 @@ from functools import partial
 import duckdb
 import pytest
 
+from malloy_core.compile.catalog import Catalog
 from malloy_core.compile.compiler import Compiler
 from malloy_core.compile.files.data_files import DataFiles
 from malloy_core.compile.types import Column
@@ -14,7 +15,7 @@ from malloy_core.project.files import Scope
 from malloy_core.project.loader import load_project
 
 
-class DuckDBCatalog:
+class DuckDBCatalog(Catalog):
     def __init__(self, connection):
         self.connection = connection
 
@@ -31,7 +32,7 @@ class DuckDBCatalog:
             raise DatabaseError(str(error)) from error
         return tuple(Column(row[0], row[1]) for row in rows)
 
-    def fetch_row(self, connection, sql):
+    def fetch_anew(self, connection, sql):
         return self.connection.execute(sql).fetchone()
 
 

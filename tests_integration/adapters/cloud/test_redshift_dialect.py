@@ -9,6 +9,7 @@ from decimal import Decimal
 
 import pytest
 
+from malloy_core.compile.catalog import Catalog
 from malloy_core.compile.compiler import Compiler
 from malloy_core.compile.files.data_files import DataFiles
 from malloy_core.config import load_config
@@ -33,7 +34,7 @@ query: q is orders -> {{ {body} }}
 """
 
 
-class Catalog:
+class AdapterCatalog(Catalog):
     def __init__(self, adapter):
         self.adapter = adapter
 
@@ -46,7 +47,7 @@ class Catalog:
     def describe_query(self, connection, sql):
         return self.adapter.describe_query(sql)
 
-    def fetch_row(self, connection, sql):
+    def fetch_anew(self, connection, sql):
         return self.adapter.execute(sql)[0]
 
 
@@ -66,7 +67,9 @@ def compiled(database, tmp_path):
     def compiled(body):
         (tmp_path / "m.malloy").write_text(MODEL.format(schema=database.schema, body=body))
         project = load_project(Scope.of(tmp_path))
-        compiler = Compiler(project, Catalog(adapter), DataFiles(tmp_path, load_config(tmp_path)))
+        compiler = Compiler(
+            project, AdapterCatalog(adapter), DataFiles(tmp_path, load_config(tmp_path))
+        )
         sql = compiler.compile(project.modules["m.malloy"].names["q"]).sql
         assert not NOT_ON_REDSHIFT.search(sql), sql
         return sql, adapter.execute(sql)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import duckdb
 
+from malloy_core.compile.catalog import Catalog
 from malloy_core.compile.compiler import Compiler
 from malloy_core.compile.files.data_files import DataFiles
 from malloy_core.compile.givens import Givens
@@ -28,14 +29,14 @@ db = duckdb.connect(config={"autoinstall_known_extensions": False})
 db.execute("SET TimeZone = 'UTC'")
 
 
-class Catalog:
+class DuckDBCatalog(Catalog):
     def dialect(self, connection):
         return "duckdb"
 
     def describe_table(self, connection, path):
         return self.describe_query(connection, f"FROM {path}")
 
-    def fetch_row(self, connection, sql):
+    def fetch_anew(self, connection, sql):
         return db.execute(sql).fetchone()
 
     def describe_query(self, connection, sql):
@@ -74,7 +75,7 @@ def main():
     root, module = project.scope.root, project.modules[Path(options.file).name]
     values = json.loads(Path(options.givens[1:]).read_text()) if options.givens else {}
     givens = Givens({module.names[name].name: value for name, value in values.items()})
-    compiler = Compiler(project, Catalog(), DataFiles(root, Config()))
+    compiler = Compiler(project, DuckDBCatalog(), DataFiles(root, Config()))
     node = module.names[options.name] if options.name else module.nodes[-1]
     if node.definition.kind == "source":
         compiler.describe(node, givens=givens)

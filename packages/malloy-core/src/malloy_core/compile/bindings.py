@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from malloy_core.compile.files.file_scans import Databases, FileScan
+from malloy_core.compile.catalog import Catalog
+from malloy_core.compile.files.file_scans import FileScan
 from malloy_core.compile.givens import Givens
 from malloy_core.compile.placeholders import Placeholder, substitute
+from malloy_core.compile.types import Column
 from malloy_core.errors import DatabaseError
 from malloy_core.project.graph import Node
 from malloy_core.project.manifest import TableRead
@@ -48,7 +50,7 @@ class Bindings:
     workspace: Workspace
     stored: Stored
     givens: Givens
-    databases: Databases | None = None
+    databases: Catalog | None = None
     """Without them, DuckDB's defaults read data files."""
     amends_files: bool = True
     """Whether to read data files with `Scan.sql`, and not `Scan.before`."""
@@ -65,6 +67,11 @@ class Bindings:
 
     def flags_of(self, node: Node) -> tuple[str, ...]:
         return node.written.flags if node.written else self.workspace.flags(node.file)
+
+    def describe(self, connection: str, sql: str) -> tuple[Column, ...]:
+        """Return the columns of a SELECT that has no placeholders left."""
+        assert self.databases is not None
+        return self.databases.describe_query(connection, sql)
 
     def bind(self, sql: str) -> str:
         """Put in what the placeholders stand for."""

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache as memoize
 from functools import partial
 from types import MappingProxyType
-from typing import Any, Protocol, cast
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,12 +13,12 @@ from msgspec.structs import replace
 from malloy_core import cache
 from malloy_core.compile.analysis import analyze, reads_of, unfiltered_sql
 from malloy_core.compile.bindings import Stored
+from malloy_core.compile.catalog import Catalog
 from malloy_core.compile.claims import Claim
-from malloy_core.compile.confirmation import Confirmer, MayVary
+from malloy_core.compile.confirmation import Confirmer
 from malloy_core.compile.files.data_files import DataFiles
-from malloy_core.compile.files.file_scans import Databases
 from malloy_core.compile.givens import Givens
-from malloy_core.compile.linker import Program, first_step, steps_below
+from malloy_core.compile.linker import Program, computed_in
 from malloy_core.compile.placeholders import Placeholder, tokens_in
 from malloy_core.compile.sql_models import compile_sql, described
 from malloy_core.compile.sql_statements import SqlProgram
@@ -32,12 +32,12 @@ from malloy_core.compile.translator import (
 )
 from malloy_core.compile.types import Column, CompiledQuery, Field
 from malloy_core.compile.use_tracing import malloy_uses, statement_uses
-from malloy_core.compile.uses import Traced, Uses
+from malloy_core.compile.uses import Uses
 from malloy_core.errors import DatabaseError, ModelError
 from malloy_core.planner.premises import Planned
 from malloy_core.planner.queries import Planning, Policy, planning_of
 from malloy_core.planner.rollups.stored import Rollup
-from malloy_core.project.graph import Node, in_order
+from malloy_core.project.graph import Node
 from malloy_core.project.loader import Project
 from malloy_core.v8 import Isolate, IsolateStoppedError, current_isolate
 
@@ -48,24 +48,17 @@ Confirm = Callable[[Sequence[Claim], CompiledQuery], bool]
 """Tells whether claims hold, given the query that makes them, in Malloy's own SQL."""
 
 
-class Catalog(Databases, Protocol):
-    """The databases behind a project's connection names. Failures are `DatabaseError`s."""
-
-    def dialect(self, connection: str) -> str: ...
-    def describe_table(self, connection: str, path: str) -> tuple[Column, ...]: ...
-
-
 class _Entry(Struct, frozen=True):
-    """Compiled SQL in the cache."""
+    """What one of the bridge's methods gave, as it is cached."""
 
     query: CompiledQuery
-    schemas: list[tuple[Need, str]]
-    placeholders: dict[str, Placeholder]
-    untraced: bool
+    schemas: list[tuple[Need, str]] = []
+    placeholders: dict[str, Placeholder] = {}
+    untraced: bool = False
     """It has SQL blocks, and its fields lack the origins behind them."""
     plans: tuple[Planned, ...] = ()
     """One is sent in place of the query's SQL. All else, the fingerprint too, is from Malloy's."""
-    uses: Uses | None = None
+    uses: Uses = Uses()
 
 
 class Compiler:
@@ -81,21 +74,13 @@ class Compiler:
         project: Project,
         catalog: Catalog,
         data_files: DataFiles,
-        describe_ahead: Callable[[str, list[str]], None] = lambda connection, paths: None,
         traces_sql: Callable[[Node], bool] = lambda node: True,
         planning: Policy = planning_of,
-        fetch_anew: Callable[[str, str], Sequence[Any]] | None = None,
-        may_vary: MayVary = lambda connection, tables, functions: True,
     ) -> None:
-        """`describe_ahead` is told which tables of a connection the catalog will be asked about.
-
-        `traces_sql` says whose columns to follow through SQL blocks, which is slow, and `planning`
-        which queries the planner may rewrite. `fetch_anew` is for a `fetch_row` that remembers.
-        """
-        fetch_anew = fetch_anew or catalog.fetch_row
-        self._confirmer = Confirmer(catalog.dialect, catalog.describe_query, fetch_anew, may_vary)
+        """`traces_sql` says whose columns to follow through SQL blocks, which is slow, and
+        `planning` which queries the planner may rewrite."""
+        self._project, self._catalog, self._confirmer = project, catalog, Confirmer(catalog)
         self._traces_sql, self._planning = traces_sql, planning
-        self._project, self._catalog, self._describe_ahead = project, catalog, describe_ahead
         self.dialect = catalog.dialect
         self.find_file: Callable[[str, str, str], str] = memoize(data_files.find)
         self._texts: dict[str, str] = {}
@@ -138,20 +123,20 @@ class Compiler:
         Outside a table's build, a plan relies on keys only if `confirm` says that they hold.
         A stage reads the first of `rollups` that covers it.
         """
-        return self._compile("query", node, stored, givens, ad_hoc, confirm, rollups)
+        return self._compile("query", node, stored, givens, ad_hoc, confirm, rollups).query
 
     def changes(
         self, node: Node, stored: Stored, givens: Givens, watermark: str, key: Sequence[str]
     ) -> CompiledQuery:
         """Return a query without the filters that a row could leave it by. The SQL is empty if it
         has none. That SQL has a row for each key of the input, with the key's latest watermark."""
-        return self._compile("\n".join(["query", watermark, *key]), node, stored, givens)
+        return self._compile("\n".join(["query", watermark, *key]), node, stored, givens).query
 
     def describe(
         self, source: Node, stored: Stored = NOTHING_STORED, givens: Givens = NO_GIVENS
     ) -> CompiledQuery:
         """Return a source's fields, as a query with no SQL."""
-        return self._compile("source", source, stored, givens)
+        return self._compile("source", source, stored, givens).query
 
     def members(
         self, source: Node, joins: Sequence[str], stored: Stored, givens: Givens
@@ -160,17 +145,17 @@ class Compiler:
 
         The type of a view is `view`, and that of a join `join_one`, `join_many` or `join_cross`.
         """
-        return self._compile("\n".join(["members", *joins]), source, stored, givens).fields
+        return self._compile("\n".join(["members", *joins]), source, stored, givens).query.fields
 
     def uses(self, node: Node, stored: Stored, givens: Givens) -> Uses:
         """Return every column that a source or query uses, and how."""
-        return cast("Traced", self._compile("uses", node, stored, givens)).uses
+        return self._compile("uses", node, stored, givens).uses
 
     def claims(self, node: Node, stored: Stored, givens: Givens) -> tuple[Claim, ...]:
         """Return each `join_one` and `primary_key` that the SQL of `compile` relies on."""
         tags = node.definition.options
         columns = filter(None, (tags.watermark, *tags.partition_by.values()))
-        return self._compile("\n".join(("claims", *columns)), node, stored, givens).claims
+        return self._compile("\n".join(("claims", *columns)), node, stored, givens).query.claims
 
     def _compile(
         self,
@@ -181,18 +166,16 @@ class Compiler:
         ad_hoc: bool = False,
         confirm: Confirm | None = None,
         rollups: tuple[Rollup, ...] = (),
-    ) -> CompiledQuery:
+    ) -> _Entry:
+        """Return what a method gives, with the run's values in place of the placeholders."""
+        shared: dict[str, Any] = {"placeholders": self._placeholders, "nodes": self._nodes}
+        arguments = self, stored, givens, self._catalog
         if node.definition.sql:
-            return self._compile_sql(method, node, stored, givens)
-        program = partial(
-            self.program_type,
-            self,
-            stored,
-            givens,
-            databases=self._catalog,
-            placeholders=self._placeholders,
-            nodes=self._nodes,
-        )
+            in_malloy = partial(self.compile, stored=stored, givens=givens, ad_hoc=True)
+            return self._compile_sql(
+                method, node, SqlProgram(*arguments, **shared, compile_malloy=in_malloy)
+            )
+        program = partial(self.program_type, *arguments, **shared)
         try:
             return self._run(method, node, program, ad_hoc, confirm, rollups)
         except ModelError as error:
@@ -215,76 +198,74 @@ class Compiler:
         ad_hoc: bool,
         confirm: Confirm | None,
         rollups: tuple[Rollup, ...],
-    ) -> CompiledQuery:
+    ) -> _Entry:
         program = new_program(is_compiled=lambda url: True)
-        unit, text = program.link(node), memoize(partial(self._text, program))
-        describe = memoize(lambda need: self._columns(need, text(need)))
+        unit = program.link(node)
         planning = self._planning_of(node, program) if method == "query" else None
         if planning and (ad_hoc or confirm):
             planning = replace(planning, trusts_keys=planning.may_verify and bool(confirm))
         planning = planning and replace(planning, rollups=rollups)
-        key = f"{method} {planning} {unit.url}"
+        key, describe = f"{method} {planning} {unit.url}", self._describer(program)
         entry = cache.recall(key, _Entry, ad_hoc=self.ad_hoc)
         if entry and entry.untraced and self._traces(node):
             entry = None
-        if entry is None or not self._still_holds(entry, text, describe):
+        if entry is None or not self._still_holds(entry, program, describe):
             entry = self._translate(method, node, new_program, describe, planning)
             plans = self._confirmer.with_same_types(program, entry.query, entry.plans)
             entry = replace(entry, plans=plans)
             cache.remember(key, entry, ad_hoc=self.ad_hoc)
+        try:
+            query = self._to_send(node, program, entry, confirm)
+        except DatabaseError as error:
+            problem = program.locate(unit.url, error.args[0])
+            raise ModelError([replace(problem, remedy=error.remedy)]) from None
+        if program.amended_files and query.sql and not node.written:
+            key = cache.digest(key, query.fingerprint, sorted(program.amended_files))
+            if not (before := cache.recall(key, str, ad_hoc=self.ad_hoc)):
+                before = (
+                    self._before_file_amendments(method, node, new_program) or query.fingerprint
+                )
+                cache.remember(key, before, ad_hoc=self.ad_hoc)
+            query = replace(query, unamended=before)
+        return replace(entry, query=query)
+
+    def _to_send(
+        self, node: Node, program: Program, entry: _Entry, confirm: Confirm | None
+    ) -> CompiledQuery:
+        """Return an entry's query, bound, and with the first plan that the database confirms."""
         own, sql = entry.query, entry.query.sql
-        if entry.uses:
-            return Traced("", own.connection, (), uses=entry.uses)
+        if not sql:
+            return replace(own, claims=tuple(each.bound(program.bind) for each in own.claims))
         used = (self._placeholders[token] for token in tokens_in(sql, self._placeholders))
         program.givens.require(self._nodes[p.definition] for p in used if p.kind == "value")
 
         @memoize
         def keys_hold() -> bool:
             claims = partial(self.claims, node, program.stored, program.givens)
-            return not confirm or confirm(claims(), replace(own, sql=program.bind(own.sql)))
+            return not confirm or confirm(claims(), replace(own, sql=program.bind(sql)))
 
-        try:
-            sent, shortcut = self._confirmer.sql_to_send(program, own, entry.plans, keys_hold)
-            query = replace(own, sql=program.bind(sent), reads=reads_of(program, sql))
-            query = replace(query, shortcut=shortcut)
-            if own.routing.read and sent == sql:
-                query = replace(query, routing=own.routing.refused())
-            elif own.routing.read and reads_of(program, sent):  # It may read a view with joins.
-                query = replace(query, routing=replace(own.routing, is_verified=False))
-            query = replace(query, claims=tuple(each.bound(program.bind) for each in query.claims))
-        except DatabaseError as error:
-            problem = program.locate(unit.url, error.args[0])
-            raise ModelError([replace(problem, remedy=error.remedy)]) from None
-        if node.written or not (program.amended_files and sql):
-            return query
-        key = cache.digest(key, query.fingerprint, sorted(program.amended_files))
-        if not (before := cache.recall(key, str, ad_hoc=self.ad_hoc)):
-            before = self._before_file_amendments(method, node, new_program) or query.fingerprint
-            cache.remember(key, before, ad_hoc=self.ad_hoc)
-        return replace(query, unamended=before)
-
-    def _compile_sql(
-        self, method: str, node: Node, stored: Stored, givens: Givens
-    ) -> CompiledQuery:
-        program = SqlProgram(
-            self,
-            stored,
-            givens,
-            databases=self._catalog,
-            placeholders=self._placeholders,
-            nodes=self._nodes,
-            compile_malloy=partial(self.compile, stored=stored, givens=givens, ad_hoc=True),
+        sent, shortcut = self._confirmer.sql_to_send(program, own, entry.plans, keys_hold)
+        query = replace(
+            own, sql=program.bind(sent), reads=reads_of(program, sql), shortcut=shortcut
         )
-        (method, *tagged), describe = method.split("\n"), self._catalog.describe_query
+        if own.routing.read and sent == sql:
+            return replace(query, routing=own.routing.refused())
+        if own.routing.read and reads_of(program, sent):  # It may read a view with joins.
+            return replace(query, routing=replace(own.routing, is_verified=False))
+        return query
+
+    def _compile_sql(self, method: str, node: Node, program: SqlProgram) -> _Entry:
+        (method, *tagged), empty = method.split("\n"), CompiledQuery("", node.runs_on or "", ())
         if method == "claims":  # Only the Malloy that it computes can rely on a key.
             below = (each for each in program.computed(node) if not each.definition.sql)
-            claims = (claim for each in below for claim in self.claims(each, stored, givens))
-            return CompiledQuery("", node.runs_on or "", (), claims=tuple(claims))
+            claims = (c for n in below for c in self.claims(n, program.stored, program.givens))
+            return _Entry(replace(empty, claims=tuple(claims)))
         if method == "uses":
-            return statement_uses(program, described(program, node, describe), describe)
+            return _Entry(empty, uses=statement_uses(program, described(program, node)))
         is_model = node.definition.kind == "query" and not node.definition.options.check
-        traces = is_model and self._traces_sql(node)
-        return compile_sql(program, node, describe, traces, tagged or None)
+        return _Entry(
+            compile_sql(program, node, is_model and self._traces_sql(node), tagged or None)
+        )
 
     def _traces(self, node: Node) -> bool:
         """An incremental table must know which columns its watermark comes from."""
@@ -292,9 +273,7 @@ class Compiler:
 
     def _planning_of(self, node: Node, program: Program) -> Planning | None:
         """`optimize=false` holds wherever the query that has it is computed."""
-        stored = program.stored
-        steps = in_order([first_step(node, stored)], partial(steps_below, stored=stored))
-        computed = (node, *(each for each, use in steps if use.computes))
+        computed = computed_in(node, program.stored)
         if not all(each.definition.options.optimize for each in computed):
             return None
         return self._planning(node, (each for each, _ in program.units))
@@ -303,23 +282,22 @@ class Compiler:
         self, method: str, node: Node, new_program: "partial[Program]"
     ) -> str | None:
         """Return the fingerprint with the columns of `Scan.before`, if the query compiles so."""
-        text = partial(self._text, new_program(amends_files=False))
-        describe = memoize(lambda need: self._columns(need, text(need)))
+        describe = self._describer(new_program(amends_files=False))
         with suppress(ModelError):
             query = self._translate(method, node, new_program, describe).query
             return query.unamended or query.fingerprint
         return None
 
-    def _still_holds(self, entry: _Entry, text: Callable[[Need], str], describe: Describe) -> bool:
+    def _still_holds(self, entry: _Entry, program: Program, describe: Describe) -> bool:
         self._placeholders.update(entry.placeholders)
         tables: dict[str, list[str]] = {}
         # After a failure each table is described alone, which tells the one that is at fault.
         with suppress(DatabaseError):
             for need, _ in entry.schemas:
-                if need.kind == "table" and not (path := text(need)).endswith(")"):
+                if need.kind == "table" and not (path := self._text(program, need)).endswith(")"):
                     tables.setdefault(need.connection, []).append(path)
             for connection, paths in tables.items():
-                self._describe_ahead(connection, paths)
+                self._catalog.describe_ahead(connection, paths)
         return schemas_hold(dict(entry.schemas), describe)
 
     def _text(self, program: Program, need: Need) -> str:
@@ -330,12 +308,19 @@ class Compiler:
                 raise DatabaseError(f'"{node.title}" was compiled as stored, and no longer is.')
         return program.bind(need.text)
 
-    def _columns(self, need: Need, text: str) -> tuple[Column, ...]:
-        if need.kind == "sql":
-            return self._catalog.describe_query(need.connection, text)
-        if text.endswith(")"):
-            return self._catalog.describe_query(need.connection, f"SELECT * FROM {text} AS kept")
-        return self._catalog.describe_table(need.connection, text)
+    def _describer(self, program: Program) -> Describe:
+        @memoize
+        def describe(need: Need) -> tuple[Column, ...]:
+            text = self._text(program, need)
+            if need.kind == "sql":
+                return self._catalog.describe_query(need.connection, text)
+            if text.endswith(")"):
+                return self._catalog.describe_query(
+                    need.connection, f"SELECT * FROM {text} AS kept"
+                )
+            return self._catalog.describe_table(need.connection, text)
+
+        return describe
 
     def _translate(
         self,
@@ -371,7 +356,7 @@ class Compiler:
         )
         used = {token: self._placeholders[token] for token in tokens_in(text, self._placeholders)}
         untraced = method != "uses" and not traced and "sql" in {need.kind for need in schemas}
-        uses = malloy_uses(program, node, reply.get("uses"), self._catalog.describe_query)
+        uses = malloy_uses(program, node, reply["uses"]) if method == "uses" else Uses()
         return _Entry(query, list(schemas.items()), used, untraced, reply.get("plans", ()), uses)
 
     def _call_bridge(

@@ -1,15 +1,15 @@
 """Asks the database whether a plan's premises hold. If one does not, the plan is not sent."""
 
 import logging
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from malloy_core.compile.bindings import Bindings
+from malloy_core.compile.catalog import Catalog
 from malloy_core.compile.placeholders import Placeholder, substitute
 from malloy_core.compile.types import Column, CompiledQuery, Shortcut
 from malloy_core.errors import DatabaseError
@@ -18,10 +18,6 @@ from malloy_core.planner.premises import Planned
 from malloy_core.planner.stages import UnplannableError
 
 _log = logging.getLogger(__name__)
-
-MayVary = Callable[[str, Collection[str], Collection[str]], bool]
-"""Given a connection, names of tables and names of functions, tells whether one of those could
-give other values if it were read again."""
 
 
 @contextmanager
@@ -37,12 +33,9 @@ def _or_malloys_sql() -> Iterator[None]:
 
 
 class Confirmer(Struct, frozen=True):
-    """The questions that plans have for the databases. Each takes a connection's name first."""
+    """The questions that plans have for the databases."""
 
-    dialect: Callable[[str], str]
-    describe_query: Callable[[str, str], tuple[Column, ...]]
-    fetch_anew: Callable[[str, str], Sequence[Any]]
-    may_vary: MayVary
+    catalog: Catalog
 
     def with_same_types(
         self, bindings: Bindings, query: CompiledQuery, plans: Sequence[Planned]
@@ -50,7 +43,7 @@ class Confirmer(Struct, frozen=True):
         """Return the plans that keep the types, which only the database knows exactly."""
 
         def describe(sql: str) -> tuple[Column, ...]:
-            return self.describe_query(query.connection, bindings.bind(sql))
+            return self.catalog.describe_query(query.connection, bindings.bind(sql))
 
         found = []
         for plan in plans:
@@ -74,7 +67,7 @@ class Confirmer(Struct, frozen=True):
         A plan that needs spare keys is only returned beside it. A collation, a view or the rows can
         change while the columns stay, so no cache answers this.
         """
-        bind, fetch_row = bindings.bind, partial(self.fetch_anew, query.connection)
+        bind, fetch_row = bindings.bind, partial(self.catalog.fetch_anew, query.connection)
         keyed: Planned | None = None
         for at, plan in enumerate(plans):
             with _or_malloys_sql():
@@ -100,8 +93,8 @@ class Confirmer(Struct, frozen=True):
     ) -> None:
         """Require that each source gives the same rows when it is read again."""
         connection, tables = query.connection, dict[str, None]()
-        if self.dialect(connection) == "duckdb":
-            fetch_row = partial(self.fetch_anew, connection)
+        if self.catalog.dialect(connection) == "duckdb":
+            fetch_row = partial(self.catalog.fetch_anew, connection)
             rereads = [
                 s for s in rereads if premises.require_plain_scan(bindings.bind(s), fetch_row)
             ]
@@ -111,5 +104,5 @@ class Confirmer(Struct, frozen=True):
                 tables[bindings.value_of(placeholder, enclosed) or bindings.bind(enclosed)] = None
 
         substitute("\n".join(rereads), bindings.placeholders, note)
-        if rereads and self.may_vary(connection, tables, query.functions):
+        if rereads and self.catalog.may_vary(connection, tables, query.functions):
             raise UnplannableError("a view or function could give other rows when it is read again")

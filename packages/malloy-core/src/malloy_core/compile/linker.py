@@ -6,7 +6,7 @@ is named by a hash of all that it is made from, so the last unit's name identifi
 What varies between runs stands in the units as placeholders.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Literal
@@ -95,6 +95,17 @@ def steps_below(step: Step, stored: Stored) -> list[Step]:
     """Return how a step uses the definitions that it refers to. Reading a table uses none."""
     references = step[0].definition.references if step[1].computes else ()
     return [next_step(step, reference, stored) for reference in references]
+
+
+def steps_of(nodes: Iterable[Node], stored: Stored) -> Iterator[Step]:
+    """Yield each use of a definition in computing these, after the uses that it needs."""
+    first = (first_step(node, stored) for node in nodes)
+    return in_order(first, lambda step: steps_below(step, stored))
+
+
+def computed_in(node: Node, stored: Stored) -> list[Node]:
+    """Return a definition, and those beneath it whose SQL runs with its own."""
+    return [node, *(each for each, use in steps_of([node], stored) if use.computes)]
 
 
 @dataclass(kw_only=True)

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from malloy_core import cache
 from malloy_core.compile.analysis import reads_of
 from malloy_core.compile.column_fields import field_of
-from malloy_core.compile.sql_statements import DescribeQuery, SqlProgram
+from malloy_core.compile.sql_statements import SqlProgram
 from malloy_core.compile.types import Column, CompiledQuery, Field
 from malloy_core.compile.use_tracing import origins_of, statement_uses
 from malloy_core.errors import DatabaseError, ModelError, Problem, suggestion
@@ -29,21 +29,17 @@ _NAMED = re.compile(r"""["'`]([^"'`\n]+)["'`]|\b(?:name|function|column):? ([\w.
 
 
 def compile_sql(
-    program: SqlProgram,
-    node: Node,
-    describe: DescribeQuery,
-    traces: bool = False,
-    tagged: Sequence[str] | None = None,
+    program: SqlProgram, node: Node, traces: bool = False, tagged: Sequence[str] | None = None
 ) -> CompiledQuery:
     """Return a SQL model's query. Given a watermark and a key, return `Compiler.changes` of it."""
-    query = described(program, node, describe)
+    query = described(program, node)
     dialect = program.workspace.dialect(query.connection)
     in_malloy = (read for each in program.inlined.values() if each for read in each.reads)
     reads = tuple(dict.fromkeys((*reads_of(program, query.sql), *in_malloy)))
     tags = node.definition.options
     in_parts = bool(tags.watermark or tags.partition_by)
     if traces or in_parts or tagged is not None:
-        uses = statement_uses(program, query, describe).uses.fields
+        uses = statement_uses(program, query).fields
         fields = (replace(f, origins=origins_of(uses.get(f.name, ()))) for f in query.fields)
         query = replace(query, fields=tuple(fields))
     if in_parts or tagged is not None:
@@ -66,18 +62,18 @@ def compile_sql(
     return replace(query, sql=program.bind(program.with_givens(query.sql, dialect)), reads=reads)
 
 
-def described(program: SqlProgram, node: Node, describe: DescribeQuery) -> CompiledQuery:
+def described(program: SqlProgram, node: Node) -> CompiledQuery:
     """Return the query with its placeholders, and with all that needs no parser."""
     sql = program.statement(node)
     connection, parts = program.connection_of(node), program.inlined
     dialect = program.workspace.dialect(connection)
     try:
-        columns = describe(
+        columns = program.describe(
             connection, program.bind(program.with_givens(sql, dialect, of_any_run=True))
         )
     except DatabaseError as error:
         for inner in [each for each, query in parts.items() if not query][:-1]:
-            described(program, inner, describe)  # The fault may be in a model that it inlines.
+            described(program, inner)  # The fault may be in a model that it inlines.
         raise ModelError([_located(program, node, error)]) from None
     own = node.definition.sql
     assert own is not None

@@ -12,7 +12,7 @@ from datetime import date, datetime, timezone
 from malloy_core.cache import digest
 from malloy_core.compile.givens import ANY_PARTITION, WATERMARK
 from malloy_core.compile.linker import Program, Use
-from malloy_core.compile.types import Column, CompiledQuery, StoredInput
+from malloy_core.compile.types import CompiledQuery, StoredInput
 from malloy_core.errors import ModelError
 from malloy_core.project.graph import Edit, Node, edited, in_order
 from malloy_core.project.manifest import TableRead
@@ -20,7 +20,6 @@ from malloy_core.project.table_names import parse_table_name, quote
 
 GIVEN = re.compile(r"(>= )?malloy_now_(WATERMARK|PARTITION_\w+)\(\)", re.IGNORECASE)
 """How a given stands in a statement. To `sql_filters` it is a clock, so a condition on it stays."""
-DescribeQuery = Callable[[str, str], tuple[Column, ...]]
 _WITH = re.compile(r"with\b(?:(?:\s+|--.*|/\*[\s\S]*?\*/)+recursive\b)?", re.IGNORECASE)
 
 

@@ -10,24 +10,20 @@ from malloy_core.cache import digest, recall, remember
 from malloy_core.compile.bindings import Bindings
 from malloy_core.compile.linker import Program
 from malloy_core.compile.placeholders import Placeholder, substitute, tokens_in
-from malloy_core.compile.sql_statements import DescribeQuery, SqlProgram
 from malloy_core.compile.types import CompiledQuery, Field, FileInput, Origin
-from malloy_core.compile.uses import How, Traced, Use, Uses
+from malloy_core.compile.uses import How, Use, Uses
 from malloy_core.errors import DatabaseError
 from malloy_core.project.graph import Node
 
 if TYPE_CHECKING:
+    from malloy_core.compile.sql_statements import SqlProgram
     from malloy_core.compile.sql_uses import Relation
 
 
-def malloy_uses(
-    program: Program, node: Node, reply: Mapping[str, Any] | None, describe: DescribeQuery
-) -> Uses | None:
-    """Return the bridge's uses, if it was asked for them, followed through the SQL blocks."""
-    if reply is None:
-        return None
+def malloy_uses(program: Program, node: Node, reply: Mapping[str, Any]) -> Uses:
+    """Return the bridge's uses, followed through the SQL blocks."""
     definitions = {unit.url: step[0].id for step, unit in program.units.items()}
-    blocks = cache(lambda connection, sql: _traced(program, connection, sql, describe))
+    blocks = cache(partial(_traced, program))
     named: set[Use] = set()
 
     def resolved(how: How, kind: str, connection: str, text: str, column: str) -> Iterable[Use]:
@@ -50,35 +46,32 @@ def malloy_uses(
     return _uses(fields, rows, named | own, reply["columns"])
 
 
-def statement_uses(program: SqlProgram, query: CompiledQuery, describe: DescribeQuery) -> Traced:
+def statement_uses(program: "SqlProgram", query: CompiledQuery) -> Uses:
     """Return the uses of a SQL model, given its query with placeholders."""
     names = [field.name for field in query.fields]
     key = f"uses {digest(query.sql, names, program.workspace.dialect(query.connection))}"
     if (uses := recall(key, Uses)) is None:
-        remember(
-            key, uses := _of_result(names, *_traced(program, query.connection, query.sql, describe))
-        )
+        remember(key, uses := _of_result(names, *_traced(program, query.connection, query.sql)))
     # The SQL of a Malloy model that it inlines no longer shows which file is which.
     inlined = (read for each in program.inlined.values() if each for read in each.reads)
     files = (Use("unknown", r.path, r.connection) for r in inlined if isinstance(r, FileInput))
-    uses = replace(uses, rows=(*uses.rows, *files))
-    return Traced("", query.connection, (), uses=uses)
+    return replace(uses, rows=(*uses.rows, *files))
 
 
 def with_origins(
     bindings: Bindings, fields: tuple[Field, ...], traces_sql: bool
 ) -> tuple[Field, ...]:
     """Follow columns through SQL blocks and placeholders, to tables as the project names them."""
-    blocks, databases = cache(partial(_traced, bindings)), bindings.databases
+    blocks = cache(partial(_traced, bindings))
 
     @cache
     def behind(own: Origin) -> Sequence[Origin]:
         if own.definition != "sql":
             tables = _tables(bindings, own.table)[:1]
             return origins_of(each._replace(column=own.column) for each in tables) or [own]
-        if not (traces_sql and databases):
+        if not traces_sql:
             return ()
-        block, _ = blocks(own.connection, own.table, databases.describe_query)
+        block, _ = blocks(own.connection, own.table)
         uses = block.values(own.column.lower()) | block.values("*")
         if any(use.how == "unknown" and (use.table or use.definition) for use in uses):
             return ()  # Callers take a column's origins for all of them, if it has any.
@@ -149,9 +142,7 @@ def _with_labels(bindings: Bindings, sql: str) -> tuple[str, dict[str, tuple[Use
     return substitute(sql, bindings.placeholders, name), tables
 
 
-def _traced(
-    program: Bindings, connection: str, sql: str, describe: DescribeQuery
-) -> tuple["Relation", set[Use]]:
+def _traced(program: Bindings, connection: str, sql: str) -> tuple["Relation", set[Use]]:
     """Return what `sql_uses` does of SQL with placeholders. What it cannot tell is unknown."""
     from malloy_core.compile.sql_uses import Relation, sql_uses
     from malloy_core.project.sql_blocks import tables_in
@@ -163,7 +154,7 @@ def _traced(
         table, rows = labelled.get(name, (Use("rows", name, connection), name))
         rows += " AS kept" * rows.endswith(")")  # Postgres 15 wants a name for a subquery.
         try:
-            return table, [column.name for column in describe(connection, f"SELECT * FROM {rows}")]
+            return table, [c.name for c in program.describe(connection, f"SELECT * FROM {rows}")]
         except DatabaseError:  # Such as a name that only the database can tell from a table's.
             return None
 

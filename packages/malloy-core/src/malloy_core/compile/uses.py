@@ -4,8 +4,6 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from malloy_core.compile.types import CompiledQuery
-
 How = Literal["value", "filter", "join", "grouping", "count", "rows", "unknown"]
 """`count` counts a table's rows, `rows` reads them, and `unknown` may use any of its columns.
 Those three name no column."""
@@ -34,9 +32,3 @@ class Uses(Struct, frozen=True):
     """What its text names though nothing depends on it, such as a column that it then drops."""
     columns: dict[str, str] = {}
     """The name, in the table beneath, of each of a source's plain columns."""
-
-
-class Traced(CompiledQuery, frozen=True):
-    """A definition's uses, as a query with no SQL."""
-
-    uses: Uses = Uses()

@@ -11,9 +11,9 @@ from dagster_malloy.engine.models import Model, ModelGraph, definition_identity,
 from dagster_malloy.engine.targets import StoredTables
 from dagster_malloy_warehouses.build.mark import locate_project
 from dagster_malloy_warehouses.relations import Target
-from malloy_core.compile.linker import Step, first_step, steps_below
+from malloy_core.compile.linker import Step, steps_of
 from malloy_core.errors import ModelError, Problem
-from malloy_core.project.graph import Node, in_order
+from malloy_core.project.graph import Node
 
 
 def refuse_unsafe_imports(
@@ -70,8 +70,7 @@ def computed_nodes(models: Iterable[Model]) -> Iterator[Node]:
 def _steps(queries: Iterable[Node], tables: Iterable[Node]) -> Iterator[Step]:
     """Yield each use of a definition in computing the queries, if these tables are stored."""
     stored: dict[Any, str] = dict.fromkeys(tables, "")
-    roots = (first_step(node, stored) for node in queries)
-    return in_order(roots, lambda step: steps_below(step, stored))
+    return steps_of(queries, stored)
 
 
 def _is_table(node: Node) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 from dagster_malloy.engine.querying.configured import configured_settings, setup_sql
 from dagster_malloy_warehouses import Adapter, adapter_for, adapter_type
 from dagster_malloy_warehouses.settings import allows_threads
+from malloy_core.compile.catalog import Catalog
 from malloy_core.compile.types import Column
 from malloy_core.config import Config
 from malloy_core.errors import ConfigError, DatabaseError
@@ -15,7 +16,7 @@ from malloy_core.errors import ConfigError, DatabaseError
 Columns = tuple[Column, ...]
 
 
-class Connections:
+class Connections(Catalog):
     """Gives each thread its own adapter on each database. It is the compiler's catalog."""
 
     def __init__(self, databases: Mapping[str, object], config: Config) -> None:
@@ -106,7 +107,6 @@ class Connections:
         return self._once((connection, path, True), self.adapter(connection).describe_table)
 
     def describe_ahead(self, connection: str, paths: Iterable[str]) -> None:
-        """Read the schemas of several tables at once, where the database can."""
         with self._lock:
             slots = {path: self._schemas.setdefault((connection, path, True), []) for path in paths}
         if len(unknown := [path for path, slot in slots.items() if not slot]) > 1:
@@ -117,11 +117,9 @@ class Connections:
         return self._once((connection, sql, False), self.adapter(connection).describe_query)
 
     def fetch_row(self, connection: str, sql: str) -> tuple[Any, ...]:
-        """Return the one row that tells what is in a data file. It is kept as a schema is."""
         return self._once((connection, sql, False), partial(self.fetch_anew, connection))
 
     def fetch_anew(self, connection: str, sql: str) -> tuple[Any, ...]:
-        """Return the first row of a query."""
         return tuple(self.adapter(connection).execute(sql)[0])
 
     def may_vary(self, connection: str, paths: Collection[str], functions: Collection[str]) -> bool:

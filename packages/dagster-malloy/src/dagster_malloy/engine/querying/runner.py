@@ -42,15 +42,12 @@ class QueryRunner:
             project,
             connections,
             data_files,
-            connections.describe_ahead,
             # Other models get their column lineage from `Compiler.uses`.
             lambda node: (
                 options.traces_columns and (node.definition.kind == "source" or self.uses_cli(node))
             ),
             # malloy-cli writes its own SQL.
             lambda node, linked: None if self.uses_cli(node) else planning(node, linked),
-            connections.fetch_anew,
-            connections.may_vary,
         )
         self.givens = Givens(options.givens)
         self._options = options

@@ -15,6 +15,7 @@ from dagster_malloy.engine.unit_tests.inputs import Input, InputFinder, ReadTabl
 from dagster_malloy_warehouses import Adapter, DuckDBSettings
 from dagster_malloy_warehouses.inline_rows import JSON_TYPES
 from malloy_core.cache import digest
+from malloy_core.compile.catalog import Catalog
 from malloy_core.compile.files.file_scans import FileScan
 from malloy_core.compile.partial import last_stage, stored_select
 from malloy_core.compile.types import Column
@@ -28,7 +29,7 @@ _EMBEDDED = DuckDBSettings(":memory:", {"autoinstall_known_extensions": False})
 _RELATION = re.compile("test_rows_[0-9a-f]{32}")
 
 
-class Databases:
+class Databases(Catalog):
     """Each connection's own database if it has one, and otherwise the embedded DuckDB.
 
     It is the compiler's catalog, in which the only tables are the tests' stand-ins.
@@ -58,7 +59,7 @@ class Databases:
             self._described[sql] = self.adapter(connection).describe_query(empty)
         return self._described[sql]
 
-    def fetch_row(self, connection: str, sql: str) -> Sequence[object]:
+    def fetch_anew(self, connection: str, sql: str) -> Sequence[object]:
         return self.adapter(connection).execute(sql)[0]
 
     def supply(self, meant: Input, columns: Columns, rows: list[dict[str, object]]) -> str:

@@ -10,11 +10,12 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from malloy_core import cache
+from malloy_core.compile.catalog import Catalog
 from malloy_core.compile.types import Column
 from malloy_core.errors import DatabaseError
 from malloy_core.project.table_names import quote, quote_file
@@ -37,13 +38,6 @@ _HIVE_OPTION = re.compile(r",\s*hive_partitioning\s*:?=\s*(true|1)\b", re.IGNORE
 Columns = tuple[Column, ...]
 
 
-class Databases(Protocol):
-    """Failures are `DatabaseError`s."""
-
-    def describe_query(self, connection: str, sql: str) -> Columns: ...
-    def fetch_row(self, connection: str, sql: str) -> Sequence[Any]: ...
-
-
 class Scan(Struct, frozen=True):
     """SQL fit for a FROM clause."""
 
@@ -60,7 +54,7 @@ class FileScan(Struct, frozen=True):
     """As the model names it."""
     location: str | None
     """The absolute path, as a glob. None for a URL."""
-    databases: Databases
+    databases: Catalog
     connection: str
     listed: bool = False
     """The call has more files than this one."""

@@ -4,7 +4,6 @@ from sqlglot import exp
 
 from dagster_malloy.dbt_import.context import Context
 from dagster_malloy.dbt_import.manifest import listed
-from dagster_malloy.dbt_import.names import column_named
 from dagster_malloy.dbt_import.project import Table
 from malloy_core.project.sql_blocks import parse
 
@@ -14,18 +13,11 @@ _JOINS_VALUES = (
 )
 
 
-def columns_named(context: Context, table: Table, names: object) -> list[str] | None:
-    """Return the columns in a setting of one name or several, unless one of them is no column."""
-    given = names if isinstance(names, list) else str(names or "").split(",")
-    found = [column_named(context.adapter, table, name) for name in given]
-    return [name for name in found if name] if found and all(found) else None
-
-
 def key_columns(context: Context, table: Table) -> list[str]:
     """Return the columns of `unique_key`, which may join several into one text. Or none."""
     names: list[str] = []
     for part in listed(table.node.config.unique_key):
-        if column_named(context.adapter, table, part):
+        if table.column_named(part):
             names.append(part)
             continue
         query = parse(f"SELECT {part}", context.dialect)
@@ -36,7 +28,7 @@ def key_columns(context: Context, table: Table) -> list[str]:
         if not (terms and keeps_apart and all(isinstance(t, _JOINS_VALUES) for t in terms)):
             return []
         names += (term.this.sql() for term in terms if isinstance(term, exp.Column))
-    return list(dict.fromkeys(columns_named(context, table, names) or ()))
+    return list(dict.fromkeys(table.columns_named(names)))
 
 
 def one_or_several(names: list[str]) -> str | list[str]:

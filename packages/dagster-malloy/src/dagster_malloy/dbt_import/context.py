@@ -7,7 +7,6 @@ from pathlib import Path
 
 from dagster_malloy.dbt_import.folder import DbtFolder
 from dagster_malloy.dbt_import.jinja import Reach, Templates
-from dagster_malloy.dbt_import.manifest import Node
 from dagster_malloy.dbt_import.project import DbtProject, Note, Table, Topic
 from dagster_malloy.dbt_import.tags import Tags
 from dagster_malloy_warehouses import Adapter
@@ -15,9 +14,10 @@ from malloy_core.dialects import sqlglot_dialect
 
 
 @dataclass(frozen=True)
-class Context:
+class Context(DbtProject):
+    """The project, with its folder and its database."""
+
     folder: DbtFolder
-    project: DbtProject
     adapter: Adapter
     """It is only asked, and never changes anything."""
     output: Path
@@ -39,7 +39,7 @@ class Context:
     def by_relation(self) -> dict[tuple[str, ...], list[Table]]:
         """The nodes on each table. A source may be the table of a seed or model."""
         found: dict[tuple[str, ...], list[Table]] = {}
-        for table in self.project.tables.values():
+        for table in self.tables.values():
             if key := self.relation_key(table.node.relation_name or ""):
                 found.setdefault(key, []).append(table)
         return found
@@ -53,12 +53,10 @@ class Context:
         """Return what is equal for two spellings of a table's name in SQL."""
         return tuple(part.casefold() for part in self.adapter.name_parts(name))
 
-    def inputs_of(self, node: Node) -> list[Table]:
-        """Return the models, seeds, snapshots and sources that a node depends on."""
-        return [table for id in node.depends_on.nodes if (table := self.project.tables.get(id))]
-
-    def has_rows(self, select: str) -> bool:
-        return bool(self.adapter.execute(f"{select}\nLIMIT 1"))
+    def has_rows(self, table: Table, clauses: str) -> bool:
+        """Tell whether dbt has built a table, and any of its rows pass some clauses."""
+        select = f"SELECT 1 FROM {table.path} {clauses}\nLIMIT 1"
+        return table.columns is not None and bool(self.adapter.execute(select))
 
 
 @dataclass

@@ -1,11 +1,9 @@
 """dbt's contracts and constraints, as tags."""
 
-import re
-
-from dagster_malloy.dbt_import.columns import columns_named, one_or_several
+from dagster_malloy.dbt_import.columns import one_or_several
 from dagster_malloy.dbt_import.context import Context, Draft
 from dagster_malloy.dbt_import.manifest import Constraint, Node
-from dagster_malloy.dbt_import.names import column_named, spelled
+from dagster_malloy.dbt_import.names import spelled
 from dagster_malloy.dbt_import.project import Table, Topic
 from dagster_malloy.dbt_import.references import result_columns
 from dagster_malloy.dbt_import.sql_text import as_subquery
@@ -17,7 +15,7 @@ def add_contract(context: Context, table: Table, draft: Draft) -> None:
     if not (node.config.contract and node.config.contract.enforced) or table.is_ephemeral:
         return
     stated = {
-        column_named(context.adapter, table, column.name) or column.name: column.data_type or ""
+        table.column_named(column.in_sql) or column.name: column.data_type or ""
         for column in node.columns.values()
     }
     stored = {column.name: column.type for column in table.columns or ()}
@@ -27,7 +25,7 @@ def add_contract(context: Context, table: Table, draft: Draft) -> None:
     _add_casts(context, table, draft)
     for column in node.columns.values():
         for constraint in column.constraints:
-            _add_constraint(context, table, draft, constraint, [column.name])
+            _add_constraint(context, table, draft, constraint, [column.in_sql])
     for constraint in node.constraints:
         _add_constraint(context, table, draft, constraint, constraint.columns or [])
 
@@ -51,7 +49,7 @@ def _add_casts(context: Context, table: Table, draft: Draft) -> None:
 def _add_constraint(
     context: Context, table: Table, draft: Draft, constraint: Constraint, names: list[str]
 ) -> None:
-    columns, kind = columns_named(context, table, names) or [], constraint.type
+    columns, kind = table.columns_named(names), constraint.type
     if kind == "check" and constraint.expression:
         stated = draft.tags.setdefault("assert", {})
         stated[f"constraint_{len(stated) + 1}"] = constraint.expression.strip()
@@ -73,8 +71,7 @@ def _add_constraint(
 def _referenced(context: Context, constraint: Constraint, node: Node) -> str | None:
     """`to` is a `ref`, until dbt compiles it into a table's name."""
     named = context.by_relation.get(context.relation_key(constraint.to or ""), [])
-    names = re.findall(r"""['"]([^'"]+)['"]""", constraint.to or "")
-    found = named or [t for t in context.inputs_of(node) if t.node.name in names[-1:]]
-    other = next((table for table in found if table.is_ours and not table.is_snapshot), None)
-    columns = other and columns_named(context, other, constraint.to_columns or [])
+    found = named or filter(None, [context.input_named(node, constraint.to or "")])
+    other = next((table for table in found if table.is_read_by_name), None)
+    columns = other and other.columns_named(constraint.to_columns)
     return f"{other.name}.{columns[0]}" if other and columns else None

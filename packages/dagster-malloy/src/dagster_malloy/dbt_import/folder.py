@@ -103,8 +103,7 @@ class DbtFolder:
 
 def _uses(entries: Any, test: Node, are_columns: bool = False) -> Iterator[dict[str, Any]]:
     """Yield the settings of each use of a generic test on its column, without the arguments."""
-    assert test.test_metadata is not None
-    generic, wanted = test.test_metadata, (test.column_name or "").strip('"`')
+    wanted = (test.column_name or "").strip('"`')
     for entry in (each for each in entries or () if isinstance(each, dict)):
         name = str(entry.get("name")).strip('"`') if are_columns else ""
         for key in "tables", "versions", "columns":
@@ -114,8 +113,8 @@ def _uses(entries: Any, test: Node, are_columns: bool = False) -> Iterator[dict[
             called, given = (
                 (use["test_name"], use) if "test_name" in use else next(iter(use.items()))
             )
-            if str(called).rpartition(".")[2] == generic.name and isinstance(given, dict):
-                yield {k: v for k, v in given.items() if k not in ("arguments", *generic.kwargs)}
+            if str(called).rpartition(".")[2] == test.generic and isinstance(given, dict):
+                yield {k: v for k, v in given.items() if k not in ("arguments", *test.arguments)}
 
 
 def _yaml_with_jinja(file: Path) -> dict[str, Any]:

@@ -49,7 +49,7 @@ class _Models:
     def files(self, ids: Iterable[str]) -> dict[str, str | bytes]:
         files: dict[str, str | bytes] = {}
         for id in ids:
-            table, draft = self.context.project.tables[id], self.drafts[id]
+            table, draft = self.context.tables[id], self.drafts[id]
             files[table.file] = f"{header(table.node.description, draft.tags)}{draft.sql}\n"
             if id in self.seed_files:
                 files[table.file.removesuffix(".sql") + ".csv"] = self.seed_files[id]
@@ -72,24 +72,23 @@ def import_project(
         sources = {t.node.unique_id: Draft(t.name) for t in moving_sources(context, notes)}
         checks = Suite(context, drafts | sources, moving.defaults).translate()
         unit_tests = translate_unit_tests(context, drafts)
-    project = context.project
     for id, draft in drafts.items():
-        models.add_descriptions(context, project.tables[id], draft)
+        models.add_descriptions(context, context.tables[id], draft)
         draft.finish(context)
         notes += draft.notes
     notes += (
-        Note(Topic.KEPT, table.name, table.kept) for table in project.tables.values() if table.kept
+        Note(Topic.KEPT, table.name, table.kept) for table in context.tables.values() if table.kept
     )
-    notes += left_behind(project)
+    notes += left_behind(context)
     files: dict[str, str | bytes] = {}
     parts = [Output(moving.files(drafts)), checks, translate_sources(context, sources)]
-    for part in *parts, unit_tests, malloy_sources(project):
+    for part in *parts, unit_tests, malloy_sources(context):
         files |= {f"models/{name}": data for name, data in part.files.items()}
         notes += part.notes
-    files |= scaffold.packaging(project, destination, moving.schema)
-    files["definitions.py"] = scaffold.definitions(project)
+    files |= scaffold.packaging(context, destination, moving.schema)
+    files["definitions.py"] = scaffold.definitions(context)
     files[REPORT] = report(context, notes, destination.login)
-    return Imported(project, files, notes)
+    return Imported(context, files, notes)
 
 
 def _context(
@@ -102,9 +101,18 @@ def _context(
     manifest, tainted, notes = without_secrets(folder, templates, reaches)
     database = own_database(manifest, adapter)
     tables, unbuilt = find_tables(manifest, connections, connection, database, bool(tainted))
-    project = DbtProject(manifest, connection, tables)
     context = Context(
-        folder, project, adapter, output, database, templates, reaches, tainted, review
+        manifest,
+        connection,
+        tables,
+        folder,
+        adapter,
+        output,
+        database,
+        templates,
+        reaches,
+        tainted,
+        review,
     )
     return context, notes + unbuilt
 
@@ -113,7 +121,7 @@ def _settled_models(
     context: Context, keep: Sequence[str], databases: Mapping[str, object]
 ) -> _Models:
     """Draft the models, and again without each watermark that the engine would refuse."""
-    tables, asked = context.project.tables, keeping.matching(context, keep)
+    tables, asked = context.tables, keeping.matching(context, keep)
     merges = {
         table.node.unique_id: incremental.merge_of(context, table)
         for table in keeping.built_by_dbt(context)
@@ -122,9 +130,7 @@ def _settled_models(
     while True:
         kept = keeping.reasons_to_keep(context, keep, merges)
         decided = {id: replace(table, kept=kept.get(id, "")) for id, table in tables.items()}
-        moving = _drafted(
-            replace(context, project=replace(context.project, tables=decided)), merges
-        )
+        moving = _drafted(replace(context, tables=decided), merges)
         names = {draft.name: id for id, draft in moving.drafts.items() if "watermark" in draft.tags}
         if not names:
             return moving

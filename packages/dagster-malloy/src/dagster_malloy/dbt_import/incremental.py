@@ -13,7 +13,6 @@ from dagster_malloy.dbt_import.columns import key_columns, one_or_several
 from dagster_malloy.dbt_import.context import Context
 from dagster_malloy.dbt_import.later_filters import filters_result
 from dagster_malloy.dbt_import.manifest import Node
-from dagster_malloy.dbt_import.names import column_named
 from dagster_malloy.dbt_import.project import Table
 from dagster_malloy.dbt_import.sql_text import squeezed, tokens_of
 from dagster_malloy.dbt_import.tags import Tags
@@ -95,7 +94,9 @@ def merge_of(context: Context, table: Table) -> Merge:
     key = named if named and not _repeats(context, table, named) else []
     try:
         start = _start(context, table, strategy)
-        if start and _has_null(context, table, start.column):
+        if start and context.has_rows(
+            table, f"WHERE {context.adapter.quote(start.column)} IS NULL"
+        ):
             raise _UnclearError(f"its watermark `{start.column}` is null in some rows")
         # Such a key only says which periods to replace, as a watermark does.
         by_period = (
@@ -144,7 +145,7 @@ def _start(context: Context, table: Table, strategy: str) -> _Start | None:
     if others.is_incremental or others.asks_for_command or "model.batch" in others.words:
         raise unclear
     if strategy == "microbatch" and not blocks:
-        column = column_named(context.adapter, table, config.event_time)
+        column = table.column_named(config.event_time)
         if not (column and config.batch_size in _UNITS):
             raise _UnclearError("its `event_time` is not one of its columns")
         # dbt goes back to the beginning of a batch.
@@ -157,23 +158,21 @@ def _start(context: Context, table: Table, strategy: str) -> _Start | None:
     sql = node.compiled_code or ""
     if start and not filters_result(sql, around, terms, start.column, context.dialect):
         raise _UnclearError(f"its filter on `{start.column}` does not hold for all its rows")
-    if strategy == "insert_overwrite" and not (
-        start and start.column == _partition(context, table)
-    ):
+    if strategy == "insert_overwrite" and not (start and start.column == _partition(table)):
         raise _UnclearError("it overwrites partitions that no watermark finds")
     return start
 
 
-def _partition(context: Context, table: Table) -> str | None:
+def _partition(table: Table) -> str | None:
     given = table.node.config.partition_by
     name = given.get("field") if isinstance(given, dict) else None
-    return column_named(context.adapter, table, name) if name else None
+    return table.column_named(name) if name else None
 
 
 def _filter(context: Context, table: Table, block: str) -> tuple[_Start, tuple[str, str]] | None:
     """Read a block `WHERE x >= (SELECT MAX(x) FROM {{ this }})`. Return `WHERE` and `x` too."""
     sql = _rendered(block)
-    if partition := _partition(context, table):
+    if partition := _partition(table):
         sql = sql.replace("_dbt_max_partition", f"(SELECT MAX({partition}) FROM {_THIS})")
     tokens = tokens_of(sql, context.dialect)
     if len(tokens) < 2 or tokens[0].text.lower() not in ("where", "and"):
@@ -186,7 +185,7 @@ def _filter(context: Context, table: Table, block: str) -> tuple[_Start, tuple[s
     sides = condition.left, condition.right
     value, bound = sides if isinstance(condition, exp.GT | exp.GTE) else sides[::-1]
     start = _highest(bound)
-    column = start and column_named(context.adapter, table, start.column)
+    column = start and table.column_named(start.column)
     if start and column and _feeds(context, table, value, column):
         return replace(start, column=column), (tokens[0].text, value.sql(context.dialect))
     return None
@@ -262,10 +261,4 @@ def _lookback(context: Context, table: Table, start: _Start) -> str:
 
 def _repeats(context: Context, table: Table, key: list[str]) -> bool:
     listed = ", ".join(map(context.adapter.quote, key))
-    repeated = f"SELECT 1 FROM {table.path} GROUP BY {listed} HAVING COUNT(*) > 1"
-    return table.columns is not None and context.has_rows(repeated)
-
-
-def _has_null(context: Context, table: Table, column: str) -> bool:
-    nulls = f"SELECT 1 FROM {table.path} WHERE {context.adapter.quote(column)} IS NULL"
-    return table.columns is not None and context.has_rows(nulls)
+    return context.has_rows(table, f"GROUP BY {listed} HAVING COUNT(*) > 1")

@@ -36,7 +36,7 @@ def reasons_to_keep(
 
 
 def built_by_dbt(context: Context) -> list[Table]:
-    return [t for t in context.project.tables.values() if t.node.resource_type != "source"]
+    return [t for t in context.tables.values() if t.node.resource_type != "source"]
 
 
 def matching(context: Context, globs: Sequence[str]) -> set[str]:
@@ -73,7 +73,7 @@ def _faults(context: Context, table: Table, merge: incremental.Merge | None) -> 
         yield "It is a Python model."
     if cause := context.tainted.get(node.unique_id):
         yield f"It {cause}."
-    for inner in (context.project.tables.get(cte.id) for cte in node.extra_ctes):
+    for inner in (context.tables.get(cte.id) for cte in node.extra_ctes):
         if inner and (cause := context.tainted.get(inner.node.unique_id)):
             yield f"It holds the ephemeral model `{inner.name}`, which {cause}."
     if node.resource_type == "seed":
@@ -115,7 +115,7 @@ def require_compiled(context: Context, globs: Sequence[str]) -> None:
     file, kept = context.folder.manifest_file, matching(context, globs)
     moving = [table for table in built_by_dbt(context) if table.node.unique_id not in kept]
     nodes = [t.node for t in moving if t.node.resource_type != "seed" and t.node.language == "sql"]
-    nodes += context.project.manifest.of_type("test") if moving else []
+    nodes += context.manifest.of_type("test") if moving else []
     if missing := [node.name for node in nodes if node.compiled_code is None]:
         raise ConfigError(
             f"{file} has no compiled SQL for {counted(len(missing), 'node')}, such as "

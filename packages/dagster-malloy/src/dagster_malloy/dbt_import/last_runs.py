@@ -43,7 +43,7 @@ def _ran(context: Context, table: Table) -> Iterator[str]:
     dialect = context.dialect
     if not table.is_ephemeral:
         yield created_from(context.folder.last_run(table.node), dialect)
-    for reader in context.project.tables.values() if table.is_ephemeral else ():
+    for reader in context.tables.values() if table.is_ephemeral else ():
         if names := [
             n for n, id in ephemeral_names(reader.node).items() if id == table.node.unique_id
         ]:

@@ -13,7 +13,7 @@ from sqlglot import exp
 from sqlglot.errors import SqlglotError
 from sqlglot.optimizer.scope import Scope, build_scope
 
-from dagster_malloy.dbt_import.sql_text import edited
+from malloy_core.project.graph import edited
 from malloy_core.project.sql_blocks import parse
 
 _MARK = "later_run_only"

@@ -41,6 +41,10 @@ class DocumentedColumn(Struct, frozen=True):
     constraints: list[Constraint] = []
     quote: bool | None = None
 
+    @property
+    def in_sql(self) -> str:
+        return f'"{self.name}"' if self.quote and '"' not in self.name else self.name
+
 
 class Hook(Struct, frozen=True):
     sql: str
@@ -175,11 +179,19 @@ class Node(Struct, frozen=True):
     # Sources
     source_name: str | None = None
     identifier: str | None = None
-    unrendered_database: str | None = None
-    unrendered_schema: str | None = None
     loaded_at_field: str | None = None
     loaded_at_query: str | None = None
     freshness: Freshness | None = None
+
+    @property
+    def generic(self) -> str:
+        """The name of the generic test that it uses, if it is such a test."""
+        return self.test_metadata.name if self.test_metadata else ""
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Those of a generic test."""
+        return self.test_metadata.kwargs if self.test_metadata else {}
 
 
 class Macro(Struct, frozen=True):
@@ -204,18 +216,14 @@ class Group(Struct, frozen=True):
 
 class Exposure(Struct, frozen=True):
     name: str
-    type: str
-    depends_on: DependsOn = DependsOn()
 
 
 class Fixture(Struct, frozen=True):
     input: str = ""
-    format: str = "dict"
     rows: str | list[dict[str, Any]] | None = None
 
 
 class UnitTest(Struct, frozen=True):
-    unique_id: str
     name: str
     package_name: str
     original_file_path: str
@@ -233,7 +241,6 @@ class Metadata(Struct, frozen=True):
     dbt_version: str = ""
     project_name: str | None = None
     adapter_type: str | None = None
-    generated_at: str | None = None
     invocation_id: str | None = None
 
 

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 
-from dagster_malloy.dbt_import.columns import columns_named, one_or_several
+from dagster_malloy.dbt_import.columns import one_or_several
 from dagster_malloy.dbt_import.context import Context, Draft
 from dagster_malloy.dbt_import.contracts import add_contract
 from dagster_malloy.dbt_import.incremental import MATERIALIZATIONS, Merge
 from dagster_malloy.dbt_import.jinja import Reach
 from dagster_malloy.dbt_import.last_runs import built_with
 from dagster_malloy.dbt_import.manifest import Config, Node
-from dagster_malloy.dbt_import.names import column_named
 from dagster_malloy.dbt_import.project import Note, Table, Topic
 from dagster_malloy.dbt_import.references import repeats_a_column, translated
 from dagster_malloy.dbt_import.snapshots import add_snapshot
@@ -106,7 +105,7 @@ def add_descriptions(context: Context, table: Table, draft: Draft) -> None:
     for column in table.node.columns.values():
         text, name = (
             (column.description or "").strip(),
-            column_named(context.adapter, table, column.name),
+            table.column_named(column.in_sql),
         )
         if text and name and name not in added:
             draft.tags.setdefault("descriptions", {})[name] = text
@@ -119,13 +118,13 @@ def _add_layout(context: Context, table: Table, draft: Draft) -> Iterator[str]:
     """Yield the settings that cannot be carried over."""
     config = table.node.config
     for name, given in (("cluster_by", config.cluster_by), ("sort", config.sort)):
-        if columns := columns_named(context, table, given):
+        if columns := table.columns_named(given):
             draft.tags["cluster_by"] = columns
         elif given:
             yield name
     for index in config.indexes if isinstance(config.indexes, list) else ():
         settings = index if isinstance(index, dict) else {}
-        if columns := columns_named(context, table, settings.get("columns")):
+        if columns := table.columns_named(settings.get("columns")):
             draft.add("indexes", one_or_several(columns))
             if settings.get("unique"):
                 draft.add("unique", one_or_several(columns))

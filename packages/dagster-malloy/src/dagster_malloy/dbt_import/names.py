@@ -4,17 +4,15 @@ import posixpath
 import re
 from collections.abc import Iterable, Sequence
 from functools import cache
+from itertools import chain, count
 
 from sqlglot import Dialect
 
 from dagster_malloy.dbt_import.manifest import Manifest, Node
-from dagster_malloy.dbt_import.project import Table
+from dagster_malloy.dbt_import.project import PLAIN
 from dagster_malloy.engine.graph.keys import plain_name
 from dagster_malloy_warehouses import Adapter
 from malloy_core.project.table_names import parse_table_name
-
-_PLAIN = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_QUOTED = re.compile(r'"([^"]+)"|`([^`]+)`')
 
 
 class Names:
@@ -28,11 +26,8 @@ class Names:
 
     def take(self, *wishes: str) -> str:
         """Return the first that is free, or else the last with a number."""
-        numbered = (f"{wishes[-1]}_{number}" for number in range(2, len(self._taken) + 3))
-        for choices in (wishes, numbered):
-            if name := next((n for n in choices if n.casefold() not in self._taken), None):
-                break
-        assert name is not None
+        numbered = (f"{wishes[-1]}_{number}" for number in count(2))
+        name = next(each for each in chain(wishes, numbered) if each not in self)
         self._taken.add(name.casefold())
         return name
 
@@ -61,7 +56,7 @@ def folder_of(manifest: Manifest, node: Node) -> str:
 
 def spelled(adapter: Adapter, name: str) -> str:
     """Return a name as SQL, in quotes only if it needs them. It is given as the catalog has it."""
-    is_plain = _PLAIN.fullmatch(name) and name.lower() not in _reserved(adapter.kind)
+    is_plain = PLAIN.fullmatch(name) and name.lower() not in _reserved(adapter.kind)
     if not (is_plain and adapter.stored_name(name) == name):
         return adapter.quote(name)
     return name.lower() if adapter.folds_names else name
@@ -73,18 +68,6 @@ def table_path(adapter: Adapter, parts: Sequence[str]) -> str:
     if parse_table_name(".".join([*above, last])).file:  # Such as the table `raw.json`.
         last = adapter.quote(parts[-1])
     return ".".join([*above, last])
-
-
-def column_named(adapter: Adapter, table: Table, written: object) -> str | None:
-    """Return the column that dbt's YAML means, as the database has it, unless it means none."""
-    text = str(written).strip()
-    quoted = _QUOTED.fullmatch(text)
-    name = (quoted[1] or quoted[2]) if quoted else text
-    if table.columns is None:
-        return name if quoted else adapter.stored_name(name) if _PLAIN.fullmatch(name) else None
-    present = [column.name for column in table.columns]
-    alike = (each for each in present if each.casefold() == name.casefold())
-    return name if name in present else next(alike, None)
 
 
 @cache

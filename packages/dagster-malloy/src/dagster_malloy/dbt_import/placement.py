@@ -22,7 +22,7 @@ _BIGQUERY_READER = "roles/bigquery.dataViewer"
 
 def placement(context: Context, table: Table) -> tuple[Tags, list[Note]]:
     """Return where and how a model is stored and shown, and what of that cannot be said."""
-    node, connection, lost = table.node, context.project.connection, list[str]()
+    node, connection, lost = table.node, context.connection, list[str]()
     is_seed = node.resource_type == "seed" and context.adapter.kind != "duckdb"
     tags: Tags = (
         {"connection": "duckdb", "into": connection} if is_seed else {"connection": connection}
@@ -63,7 +63,7 @@ def _owners(context: Context, node: Node) -> list[str]:
     if isinstance(given, str | list):
         names = [str(name) for name in listed(given)]
     else:
-        groups = context.project.manifest.groups.values()
+        groups = context.manifest.groups.values()
         owners = [group.owner for group in groups if group.name == node.group]
         names = [name for owner in owners for name in listed(owner.email or owner.name)]
     return [n if "@" in n[1:] or ":" in n else f"team:{plain_name(n.lstrip('@'))}" for n in names]

@@ -1,12 +1,16 @@
 """What each part of an import is given, and what it hands back."""
 
 import posixpath
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 
 from dagster_malloy.dbt_import.manifest import Manifest, Node
 from malloy_core.compile.types import Column
+
+PLAIN = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_QUOTED = re.compile(r'"((?:[^"]|"")+)"|`([^`]+)`')
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,8 @@ class Table:
     """As the database has them. None if dbt has not built the table."""
     kept: str = ""
     """Why dbt goes on building it. Empty for a source, and for what the new project builds."""
+    stored_name: Callable[[str], str] = str
+    """Gives a name without quotes the case that it has in the database."""
 
     @property
     def file(self) -> str:
@@ -42,6 +48,28 @@ class Table:
         """Whether the new project builds it."""
         return not self.kept and self.node.resource_type != "source"
 
+    @property
+    def is_read_by_name(self) -> bool:
+        """Whether its name means what `ref` does. A snapshot's name means only its current rows."""
+        return self.is_ours and not self.is_snapshot
+
+    def column_named(self, written: object) -> str | None:
+        """Return the database's name for a column that dbt names, in quotes or not."""
+        name = str(written).strip()
+        if quoted := _QUOTED.fullmatch(name):
+            name = quoted[2] or quoted[1].replace('""', '"')
+        exact = name if quoted else self.stored_name(name)
+        if self.columns is None:
+            return exact if quoted or PLAIN.fullmatch(name) else None
+        alike = [each.name for each in self.columns if each.name.casefold() == name.casefold()]
+        return next((each for each in (exact, name, *alike) if each in alike), None)
+
+    def columns_named(self, names: object) -> list[str]:
+        """Return the columns in a setting of one name or several, or none if any is no column."""
+        given = names if isinstance(names, list | tuple) else str(names or "").split(",")
+        found = list(filter(None, map(self.column_named, given)))
+        return found if len(found) == len(given) else []
+
 
 @dataclass(frozen=True)
 class DbtProject:
@@ -52,6 +80,30 @@ class DbtProject:
     """The connection's name in Malloy. It is the kind of database, such as `duckdb`."""
     tables: Mapping[str, Table]
     """By dbt's `unique_id`."""
+
+    def inputs_of(self, node: Node) -> list[Table]:
+        """Return the models, seeds, snapshots and sources that a node depends on."""
+        return [table for id in node.depends_on.nodes if (table := self.tables.get(id))]
+
+    def input_named(self, node: Node, call: str) -> Table | None:
+        """Return the input of a node that a call of `ref` or `source` means."""
+        arguments = re.sub(r"\b(v|version)\s*=.*", "", call)
+        names = re.findall(r"""['"]([^'"]+)['"]""", arguments)
+        version = re.search(r"""\b(?:v|version)\s*=\s*['"]?([\w.]+)""", call)
+        for table in self.inputs_of(node):
+            other = table.node
+            own = [other.source_name or other.package_name, other.name]
+            is_kind = bool(other.source_name) == ("source(" in arguments)
+            is_version = str(other.version) == str(version[1] if version else other.latest_version)
+            if names == own[-len(names) :] and is_kind and is_version:
+                return table
+        return None
+
+    def tested_by(self, test: Node) -> Table | None:
+        """Return the table whose YAML file declares a generic test."""
+        # A source's test is attached to no node, but its argument `model` names the source.
+        model = str(test.arguments.get("model"))
+        return self.tables.get(test.attached_node or "") or self.input_named(test, model)
 
 
 class Topic(Enum):

@@ -13,9 +13,7 @@ from dagster_malloy.dbt_import.manifest import Node
 from dagster_malloy.dbt_import.names import spelled
 from dagster_malloy.dbt_import.project import Table
 from dagster_malloy.dbt_import.sql_text import (
-    Edit,
     dotted_names,
-    edited,
     ephemeral_names,
     text_of,
     tidy,
@@ -25,6 +23,7 @@ from dagster_malloy.dbt_import.sql_text import (
 from dagster_malloy.dbt_import.tables import short_path
 from malloy_core.compile.types import Column
 from malloy_core.errors import DatabaseError
+from malloy_core.project.graph import Edit, edited
 from malloy_core.project.sql_blocks import dialects_for, parse, tables_in
 from malloy_core.project.table_names import parse_table_name, quote_file
 
@@ -52,7 +51,7 @@ def translated(context: Context, node: Node, compiled: str, *, parses: bool = Tr
 
     Without `parses`, the caller knows that SQL of this form can be parsed.
     """
-    tables, dialect = context.project.tables, context.dialect
+    tables, dialect = context.tables, context.dialect
     sql, ephemerals = compiled, dict[str, str]()
     if node.extra_ctes and all(c.id in tables and tables[c.id].is_ours for c in node.extra_ctes):
         ephemerals = ephemeral_names(node)
@@ -65,11 +64,11 @@ def translated(context: Context, node: Node, compiled: str, *, parses: bool = Tr
         mentions = list(_mentions(context, node, sql, {}))
         hidden = _hidden(context, sql, mentions)
     result = edited(sql, [*_edits(context, mentions, hidden), *_files(context, sql)])
-    if not parses or any(parse(result, each) for each in dialects_for(context.project.connection)):
+    if not parses or any(parse(result, each) for each in dialects_for(context.connection)):
         return Query(result)
     named = (each.table for each in mentions if each.table)
     read = [*named, *(table for table in _all_inputs(context, node) if not table.is_ephemeral)]
-    deps = (t.name if t.is_ours else "/".join(key_of(context.project, t)) for t in read)
+    deps = (t.name if t.is_ours else "/".join(key_of(context, t)) for t in read)
     return Query(result, list(dict.fromkeys(deps)))
 
 
@@ -100,7 +99,7 @@ def bare_name(context: Context, table: Table) -> str:
 
 
 def _all_inputs(context: Context, node: Node) -> list[Table]:
-    inner = (context.project.tables.get(cte.id) for cte in node.extra_ctes)
+    inner = (context.tables.get(cte.id) for cte in node.extra_ctes)
     nodes = [node, *(table.node for table in inner if table)]
     return [table for each in nodes for table in context.inputs_of(each)]
 
@@ -112,9 +111,7 @@ def _mentions(
     for parts in dotted_names(sql, context.dialect):
         first = parts[0]
         if id := ephemerals.get(first.text):
-            yield _Mention(
-                first.start, first.end + 1, context.project.tables[id], "", bool(parts[1:])
-            )
+            yield _Mention(first.start, first.end + 1, context.tables[id], "", bool(parts[1:]))
             continue
         for count, last in enumerate(parts[:3], 1):
             if "." not in (text := text_of(sql, first, last)):
@@ -122,8 +119,7 @@ def _mentions(
             if len(key := context.relation_key(text)) != 3:
                 continue
             known = context.by_relation.get(key, [])
-            # A snapshot's name means its current rows, and `ref` its whole history.
-            models = (t for t in known if t.is_ours and not t.is_snapshot)
+            models = (table for table in known if table.is_read_by_name)
             table = next((t for t in models if t.node.unique_id in inputs), None)
             if known or key[:2] in context.schemas:
                 path = short_path(
@@ -154,7 +150,7 @@ def _hidden(context: Context, sql: str, mentions: list[_Mention]) -> set[_Mentio
         for each, (start, end, text) in zip(mentions, edits, strict=True):
             places |= {start + shift: each} if each.table and not each.is_qualifier else {}
             shift += len(text) - (end - start)
-        reads, _ = tables_in(edited(sql, edits), context.project.connection)
+        reads, _ = tables_in(edited(sql, edits), context.connection)
         hidden |= {places[start] for start in places.keys() - {read.span[0] for read in reads}}
     # A name before a column must stay that of its table.
     whole = {names[m] for m in hidden} & {names[m] for m in names if m.is_qualifier}

@@ -95,10 +95,9 @@ def moved(project: DbtProject) -> str:
 
 
 def report(context: Context, notes: Sequence[Note], login: str) -> str:
-    project = context.project
-    name = _code(project.manifest.metadata.project_name or context.folder.root.name)
+    name = _code(context.manifest.metadata.project_name or context.folder.root.name)
     parts = [
-        f"# Imported from dbt\n\nFrom the dbt project {name}, this one builds {moved(project)}.\n"
+        f"# Imported from dbt\n\nFrom the dbt project {name}, this one builds {moved(context)}.\n"
     ]
     parts += ["## Next steps\n", *_next_steps(context, notes, login)]
     for topic in Topic:
@@ -151,16 +150,15 @@ for it with `dagster-malloy show --query "SOURCE -> { aggregate: revenue }"`.
 
 
 def _next_steps(context: Context, notes: Sequence[Note], login: str) -> Iterator[str]:
-    project = context.project
     if login:
         yield f"`pyproject.toml` has the database without its credentials. First {login}.\n"
-    if not any(table.is_ours for table in project.tables.values()):
+    if not any(table.is_ours for table in context.tables.values()):
         yield "```sh\ndagster-malloy validate   # Compile the Malloy sources.\n```\n"
     else:
         is_held = context.writes_reviews and any(note.topic is Topic.REVIEW for note in notes)
         steps = {
             "dagster-malloy validate": "Compile everything, and write nothing.",
-            "dagster-malloy test": "Run the unit tests." * bool(project.manifest.unit_tests),
+            "dagster-malloy test": "Run the unit tests." * bool(context.manifest.unit_tests),
             "dagster-malloy diff": "Compare each query's result with dbt's table.",
             "dagster-malloy build --adopt '*'": "Take over dbt's tables, once.",
             "uv run dagster dev": "Open the assets in Dagster.",
@@ -173,7 +171,7 @@ def _next_steps(context: Context, notes: Sequence[Note], login: str) -> Iterator
             "keep their\nrows. The schemas are those of the target that dbt compiled for.\n"
         )
     yield _MEASURES
-    if shares_graph(project):
+    if shares_graph(context):
         yield _beside_dbt(context)
 
 
@@ -181,7 +179,7 @@ def _beside_dbt(context: Context) -> str:
     def path(to: Path) -> str:
         return json.dumps(Path(os.path.relpath(to, context.output)).as_posix(), ensure_ascii=False)
 
-    tables = context.project.tables.values()
+    tables = context.tables.values()
     stored = [t for t in tables if not (t.is_ephemeral or t.node.source_name)]
     # A name selects whatever has it: a model, a package or a top folder.
     uses = Counter(part for t in stored for part in (t.node.name, *t.node.fqn[:-1][:2]))
@@ -189,7 +187,7 @@ def _beside_dbt(context: Context) -> str:
     selectors = " ".join(sorted(n.name if uses[n.name] == 1 else ".".join(n.fqn) for n in moved))
     lines = textwrap.wrap(selectors, 90, break_long_words=False, break_on_hyphens=False)
     listed = "".join(f"    {json.dumps(f'{line} ', ensure_ascii=False)}\n" for line in lines)
-    interleaving = Interleaving(context.project)
+    interleaving = Interleaving(context)
     in_steps = interleaving.dbt_reads_ours
     reads = "".join(
         f"            {json.dumps(id)}: {json.dumps([dbt_key(table.node) for table in read])},\n"
@@ -204,7 +202,7 @@ def _beside_dbt(context: Context) -> str:
         imports="DagsterDbtTranslator, " * in_steps,
         translator=_IN_STEPS.format(undeclared=undeclared) * in_steps,
         options=", exclude=MOVED" * bool(moved) + ", dagster_dbt_translator=InSteps()" * in_steps,
-        executor=_ONE_STEP_AT_A_TIME if context.project.connection == "duckdb" else "",
+        executor=_ONE_STEP_AT_A_TIME if context.connection == "duckdb" else "",
         # By default, dbt runs a test as soon as it has built any of its tables.
         command=json.dumps(["build", *["--indirect-selection", "buildable"] * in_steps]),
     )

@@ -124,8 +124,8 @@ def _duckdb_nulls(context: Context, table: Table, found: set[str]) -> Iterator[s
     """dbt-duckdb has DuckDB read the file. Only its later versions take `null` for a null."""
     texts = [quoted(c.name) for c in table.columns or () if context.adapter.family(c) == "text"]
     for cell in found.intersection(_DUCKDB_NULLS):
-        stored = f"SELECT 1 FROM {table.path} WHERE {literal(cell)} IN ({', '.join(texts)})"
-        if not (texts and context.has_rows(stored)):
+        stored = f"WHERE {literal(cell)} IN ({', '.join(texts)})"
+        if not (texts and context.has_rows(table, stored)):
             yield cell
 
 

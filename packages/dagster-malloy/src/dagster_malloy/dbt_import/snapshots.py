@@ -1,9 +1,9 @@
 """A dbt snapshot as one of ours, with dbt's columns, so that its table is adopted as it is."""
 
-from dagster_malloy.dbt_import.columns import columns_named, key_columns, one_or_several
+from dagster_malloy.dbt_import.columns import key_columns, one_or_several
 from dagster_malloy.dbt_import.context import Context, Draft
 from dagster_malloy.dbt_import.manifest import listed
-from dagster_malloy.dbt_import.names import column_named, spelled
+from dagster_malloy.dbt_import.names import spelled
 from dagster_malloy.dbt_import.project import Table, Topic
 from dagster_malloy.dbt_import.sql_text import as_subquery
 
@@ -20,23 +20,23 @@ def add_snapshot(context: Context, table: Table, draft: Draft) -> None:
     """Add the tags of a snapshot, and put dbt's own columns after those of its query."""
     adapter, config = context.adapter, table.node.config
     given = {name: (config.snapshot_meta_column_names or {}).get(name) or name for name in _OWN}
-    own = [column_named(adapter, table, n) or adapter.stored_name(n) for n in given.values()]
+    own = [table.column_named(n) or adapter.stored_name(n) for n in given.values()]
     row_id, changed_at, valid_from, valid_to, is_deleted = own
     key = key_columns(context, table)
     now = _NOW.get(adapter.kind, "cast(current_timestamp as timestamp)")
     time = config.updated_at or now
     # An expression has no column of its own, but for the one that dbt adds.
-    updated_at = config.updated_at and (column_named(adapter, table, time) or changed_at)
+    updated_at = config.updated_at and (table.column_named(time) or changed_at)
 
     draft.tags |= {"merge_key": one_or_several(key)}
     draft.tags |= {"updated_at": updated_at} if updated_at else {}
     draft.tags |= {"valid_from": valid_from, "valid_to": valid_to}
     if config.strategy == "timestamp":
-        tracked = [updated_at] if updated_at else None
+        tracked = [updated_at] if updated_at else []
     elif isinstance(config.check_cols, list):
-        tracked = columns_named(context, table, config.check_cols)
+        tracked = table.columns_named(config.check_cols)
     else:
-        tracked = [c.name for c in table.columns or () if c.name not in (*own, *key)] or None
+        tracked = [c.name for c in table.columns or () if c.name not in (*own, *key)]
         if tracked:
             draft.note(Topic.FIXED, "`track` lists the columns that the snapshot has today.")
     if config.strategy not in ("timestamp", "check"):

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 
 from dagster_malloy.dbt_import.context import Context, Draft
 from dagster_malloy.dbt_import.manifest import Period
-from dagster_malloy.dbt_import.names import column_named
 from dagster_malloy.dbt_import.project import Note, Output, Table, Topic
 from dagster_malloy.dbt_import.tags import Tags, header
+from dagster_malloy.engine.export.table_queries import malloy_string
 from dagster_malloy.engine.graph.keys import plain_name
 from malloy_core.vocabulary import identifier
 
@@ -18,7 +18,7 @@ _TIMES = ("date", "timestamp", "timestamptz")
 
 def moving_sources(context: Context, notes: list[Note]) -> list[Table]:
     """Return the sources that are checked here. dbt checks those that only its models read."""
-    tables = context.project.tables.values()
+    tables = context.tables.values()
     readers: dict[str, set[bool]] = defaultdict(set)
     for table in tables:
         for id in table.node.depends_on.nodes:
@@ -48,11 +48,10 @@ def translate_sources(context: Context, drafts: Mapping[str, Draft]) -> Output:
     """Write a file for each of dbt's sources, with those of its tables that have a check."""
     output, texts = Output(), defaultdict[str, list[str]](list)
     for id, draft in drafts.items():
-        table = context.project.tables[id]
-        if table.node.resource_type == "source":
-            file = f"{table.folder}/{plain_name(table.node.source_name or '')}.malloy"
-            texts[file] += _definitions(context, table, draft)
-            output.notes.extend(draft.notes)
+        table = context.tables[id]
+        file = f"{table.folder}/{plain_name(table.node.source_name or '')}.malloy"
+        texts[file] += _definitions(context, table, draft)
+        output.notes.extend(draft.notes)
     output.files.update({file: "\n".join(own) for file, own in texts.items() if own})
     return output
 
@@ -60,16 +59,16 @@ def translate_sources(context: Context, drafts: Mapping[str, Draft]) -> Output:
 def _definitions(context: Context, table: Table, draft: Draft) -> Iterator[str]:
     def source(name: str, tags: Tags, rows: str) -> str:
         above = header(table.node.description, tags, prefix="")
-        connection = identifier(context.project.connection)
+        connection = identifier(context.connection)
         return f"{above}source: {identifier(name)} is {connection}.{rows}\n"
 
-    path = table.path.replace("\\", "\\\\").replace("'", "\\'")
+    whole = f"table({malloy_string(table.path)})"
     if draft.tags:
-        yield source(table.name, draft.tags, f"table('{path}')")
+        yield source(table.name, draft.tags, whole)
     if found := _freshness(context, table, draft):
         tags, select = found
         name = f"{table.name}_freshness" if draft.tags or select else table.name
-        yield source(name, tags, f'sql("""\n  {select}\n""")' if select else f"table('{path}')")
+        yield source(name, tags, f'sql("""\n  {select}\n""")' if select else whole)
 
 
 def _freshness(context: Context, table: Table, draft: Draft) -> tuple[Tags, str] | None:
@@ -87,7 +86,7 @@ def _freshness(context: Context, table: Table, draft: Draft) -> tuple[Tags, str]
         draft.note(Topic.LEFT_OUT, "Its freshness is left out, since it has no table to read.")
         return None
     limits = {level: f"{p.count} {p.period}{'s' * (p.count != 1)}" for level, p in given.items()}
-    name = column_named(adapter, table, node.loaded_at_field or "")
+    name = table.column_named(node.loaded_at_field or "")
     column = adapter.column_in(table.columns or (), name or "")
     select = ""
     if not (column and adapter.family(column) in _TIMES and not node.freshness.filter):

@@ -2,17 +2,14 @@
 
 import re
 import textwrap
-from collections.abc import Container, Iterable, Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Container, Iterator, Sequence
 from itertools import accumulate, pairwise
 
-import sqlglot
 from sqlglot import Token, TokenType
-from sqlglot.errors import TokenError
 
 from dagster_malloy.dbt_import.manifest import Node
-
-Edit = tuple[int, int, str]
+from malloy_core.project import sql_blocks
+from malloy_core.project.graph import edited
 
 _WORD = re.compile(r"[^\W\d][\w$]*")
 _JINJA = re.compile(r"\{\{.*?\}\}|\{%.*?%\}|\{#.*?#\}", re.DOTALL)
@@ -21,13 +18,9 @@ _DEPTHS = {TokenType.L_PAREN: 1, TokenType.R_PAREN: -1}
 _DIRECTIVE = re.compile(r"\s*--\s*depends_on:")
 
 
-@lru_cache(16)
 def tokens_of(sql: str, dialect: str) -> list[Token]:
     """Return the tokens of SQL, or none if sqlglot cannot find them."""
-    try:
-        return sqlglot.tokenize(sql, dialect=dialect)
-    except TokenError:
-        return []
+    return sql_blocks.tokens_of(sql, dialect) or []
 
 
 def text_of(sql: str, first: Token, last: Token | None = None) -> str:
@@ -55,14 +48,6 @@ def dotted_names(sql: str, dialect: str) -> Iterator[Sequence[Token]]:
         after_dot = False
     if parts:
         yield parts
-
-
-def edited(sql: str, edits: Iterable[Edit]) -> str:
-    pieces, done = [], 0
-    for start, end, text in sorted(edits):
-        pieces += [sql[done:start], text]
-        done = end
-    return "".join(pieces) + sql[done:]
 
 
 def ephemeral_names(node: Node) -> dict[str, str]:

@@ -56,9 +56,8 @@ def find_tables(
     tables, notes = {}, []
     for node in nodes:
         name, path = names[node.unique_id], paths[node.unique_id]
-        tables[node.unique_id] = Table(
-            node, name, path, folder_of(manifest, node), columns.get(path)
-        )
+        folder, found = folder_of(manifest, node), columns.get(path)
+        tables[node.unique_id] = Table(node, name, path, folder, found, "", adapter.stored_name)
         is_attached = adapter.kind == "duckdb" and (node.database or database) != database
         if path in faults and is_attached:
             notes.append(Note(Topic.DIFFERENT, name, _ATTACHED))

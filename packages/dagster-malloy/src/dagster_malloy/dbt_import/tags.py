@@ -5,10 +5,12 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from dagster_malloy.dbt_import.project import PLAIN
+from malloy_core.compile.linker import quote_name
+
 Tags = dict[str, Any]
 """A value is a text, a flag, a list or a mapping."""
 
-_PLAIN = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})")
 _WIDTH = 100 - len("-- #(dagster) ")
 _GROUPS = [
@@ -62,7 +64,7 @@ def _written(name: str, value: Any) -> Iterator[str]:
 
 
 def _property(name: str, value: Any) -> str:
-    key = name if _PLAIN.fullmatch(name) else "`" + re.sub(r"[`\\]", r"\\\g<0>", name) + "`"
+    key = name if PLAIN.fullmatch(name) else quote_name(name)
     return key if value is True else f"{key}={_value(value)}"
 
 
@@ -72,9 +74,7 @@ def _value(value: Any) -> str:
     if value is None or isinstance(value, bool):
         return json.dumps(value)
     text = str(value)
-    if _NUMBER.fullmatch(text) or (
-        _PLAIN.fullmatch(text) and text not in ("true", "false", "null")
-    ):
+    if _NUMBER.fullmatch(text) or (PLAIN.fullmatch(text) and text not in ("true", "false", "null")):
         return text
     # These end a line for some readers, though JSON lets them stand.
     quoted = json.dumps(text, ensure_ascii=False)

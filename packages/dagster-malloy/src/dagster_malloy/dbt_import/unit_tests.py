@@ -10,7 +10,6 @@ import yaml
 
 from dagster_malloy.dbt_import.context import Context, Draft
 from dagster_malloy.dbt_import.manifest import Fixture, UnitTest
-from dagster_malloy.dbt_import.names import column_named
 from dagster_malloy.dbt_import.project import Note, Output, Table, Topic
 from dagster_malloy_warehouses.syntax import select_from
 from malloy_core.errors import DatabaseError
@@ -26,10 +25,10 @@ class _UnfitError(Exception):
 def translate_unit_tests(context: Context, drafts: Mapping[str, Draft]) -> Output:
     """Write the unit tests of the models that have moved."""
     output, cases = Output(), defaultdict(list)
-    for _, test in sorted(context.project.manifest.unit_tests.items()):
+    for _, test in sorted(context.manifest.unit_tests.items()):
         id = next(iter(test.depends_on.nodes), "")
         if id in drafts and test.config.enabled is not False:
-            table = context.project.tables[id]
+            table = context.tables[id]
             try:
                 case = _case(context, test, table)
             except _UnfitError as error:
@@ -52,11 +51,13 @@ def _case(context: Context, test: UnitTest, table: Table) -> dict[str, Any]:
     if overrides:
         raise _UnfitError("overrides a macro or a variable")
     expected = _rows(context, table, test.expect)
-    words = set(re.findall(r"\w+", (table.node.compiled_code or "").casefold()))
+    sql = table.node.compiled_code or ""
+    words = set(re.findall(r"\w+", sql.casefold()))
     words |= {name.casefold() for row in expected for name in row}
     inputs = {}
     for fixture in test.given:
-        if not (other := _input(context, table, fixture)):
+        other = context.input_named(table.node, fixture.input)
+        if not other or (other.node.relation_name or "") not in sql:
             continue
         rows = _rows(context, other, fixture)
         # In dbt, a column that no row names is null. Here it would not exist.
@@ -66,44 +67,19 @@ def _case(context: Context, test: UnitTest, table: Table) -> dict[str, Any]:
                 re.findall(r"\w+", column.name.casefold())
             ):
                 rows[0][column.name] = None
-        inputs[other.name if other.is_ours and not other.is_snapshot else other.path] = rows
+        inputs[other.name if other.is_read_by_name else other.path] = rows
     case = {"name": test.name, "description": (test.description or "").strip(), "query": table.name}
     return {key: v for key, v in case.items() if v} | {"inputs": inputs, "expect": expected}
 
 
-def _input(context: Context, table: Table, fixture: Fixture) -> Table | None:
-    """Return the table that a fixture stands for, if the model's SQL reads it."""
-    arguments = re.sub(r"\b(v|version)\s*=.*", "", fixture.input)
-    names = re.findall(r"""['"]([^'"]+)['"]""", arguments)
-    version = re.search(r"""\b(?:v|version)\s*=\s*['"]?([\w.]+)""", fixture.input)
-    for other in context.inputs_of(table.node):
-        node = other.node
-        own = [node.source_name or node.package_name, node.name]
-        is_named = (
-            names
-            and names == own[-len(names) :]
-            and bool(node.source_name) == ("source(" in arguments)
-        )
-        is_version = str(node.version) == (version[1] if version else str(node.latest_version))
-        if (
-            is_named
-            and is_version
-            and (node.relation_name or "") in (table.node.compiled_code or "")
-        ):
-            return other
-    return None
-
-
 def _rows(context: Context, table: Table, fixture: Fixture) -> Rows:
     rows = _selected(context, fixture.rows) if isinstance(fixture.rows, str) else fixture.rows or []
-    return [
-        {column_named(context.adapter, table, k) or k: v for k, v in row.items()} for row in rows
-    ]
+    return [{table.column_named(k) or k: v for k, v in row.items()} for row in rows]
 
 
 def _selected(context: Context, sql: str) -> Rows:
     """Return the rows of a fixture that is written in SQL."""
-    if "{" in sql or tables_in(sql, context.project.connection) != ([], True):
+    if "{" in sql or tables_in(sql, context.connection) != ([], True):
         raise _UnfitError("has rows in SQL that is more than constants")
     select = select_from(sql)
     try:

@@ -16,9 +16,10 @@ from dagster_malloy.dbt_import.manifest import Node
 from dagster_malloy.dbt_import.names import Names
 from dagster_malloy.dbt_import.project import Table
 from dagster_malloy.dbt_import.references import bare_name
-from dagster_malloy.dbt_import.sql_text import edited, text_of, tokens_of
+from dagster_malloy.dbt_import.sql_text import text_of, tokens_of
 from dagster_malloy.engine.graph.keys import plain_name
 from malloy_core.errors import ModelError
+from malloy_core.project.graph import edited
 from malloy_core.project.macros.calls import CallError, expand
 from malloy_core.project.macros.library import templates_in
 from malloy_core.project.macros.templates import Template
@@ -50,17 +51,14 @@ class _Body:
 
 def use_of(context: Context, test: Node, table: Table, sql: str) -> Use:
     """Return a generic test with the arguments that a macro could take."""
-    assert test.test_metadata is not None
-    given = {"column_name": None, **test.test_metadata.kwargs, "where": test.config.where}
+    given = {"column_name": None, **test.arguments, "where": test.config.where}
     arguments = {"model": bare_name(context, table)}
     for name, value in given.items():
         if name == "model" or isinstance(value, bool) or not isinstance(value, str | int | float):
             continue
         if re.match(r"\W*(ref|source)\(", text := str(value).strip()):
-            names = re.findall(r"""['"]([^'"]+)['"]""", text)
-            for other in (each for each in context.inputs_of(test) if each.node.name in names[-1:]):
-                is_model = other.is_ours and not other.is_snapshot
-                arguments[name] = bare_name(context, other) if is_model else other.path
+            if other := context.input_named(test, text):
+                arguments[name] = bare_name(context, other) if other.is_read_by_name else other.path
         elif text and "--" not in text and "{" not in text:
             arguments[name] = text
     return Use(test, sql, _words(sql, context.dialect), arguments)
@@ -103,7 +101,7 @@ def _calls(
         arguments = [use.arguments[parameter] for parameter in body.parameters]
         call = f"SELECT * FROM {name}({', '.join(arguments)})"
         try:
-            expand(call, templates, context.project.connection)
+            expand(call, templates, context.connection)
         except CallError:
             continue
         yield use.test.unique_id, f"{name}({', '.join(arguments[1:])})"

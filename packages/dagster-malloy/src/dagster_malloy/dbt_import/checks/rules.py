@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 from sqlglot import exp
 
-from dagster_malloy.dbt_import.columns import columns_named, one_or_several
+from dagster_malloy.dbt_import.columns import one_or_several
 from dagster_malloy.dbt_import.context import Context
 from dagster_malloy.dbt_import.jinja import texts_in
 from dagster_malloy.dbt_import.manifest import Node
-from dagster_malloy.dbt_import.names import column_named
 from dagster_malloy.dbt_import.project import Table
 from dagster_malloy.engine.graph.keys import plain_name
 from malloy_core.project.sql_blocks import parse
@@ -35,23 +34,21 @@ def rule_of(context: Context, test: Node, table: Table, never_null: set[str]) ->
     """Return the tag that fails for the same data as a test, if there is one."""
     if not (generic := test.test_metadata) or not (package := _PACKAGES.get(generic.name)):
         return None
-    macros = context.project.manifest.macros
-    names = (f"test_{generic.name}", f"default__test_{generic.name}")
-    ids = (
-        f"macro.{p}.{n}"
-        for p in (context.project.manifest.metadata.project_name, test.package_name)
-        for n in names
+    owners, prefixes = (
+        (context.manifest.metadata.project_name, test.package_name),
+        ("", "default__"),
     )
-    if generic.namespace not in (None, package) or any(id in macros for id in ids):
+    own = {f"macro.{owner}.{p}test_{generic.name}" for owner in owners for p in prefixes}
+    if generic.namespace not in (None, package) or own & context.manifest.macros.keys():
         return None  # The project has a test of its own under that name.
     given = {name: value for name, value in generic.kwargs.items() if name != "model"}
     if any("{" in text or re.match(r"\s*var\(", text) for text in texts_in(given)):
         return None  # Only the compiled SQL has the value.
-    column = column_named(context.adapter, table, given.get("column_name") or "")
+    column = table.column_named(given.get("column_name") or "")
     if not test.config.where:
         if generic.name == "unique_combination_of_columns":
             # It takes two nulls for a duplicate, and `unique` does not.
-            columns = columns_named(context, table, given.get("combination_of_columns"))
+            columns = table.columns_named(given.get("combination_of_columns"))
             is_same = columns and never_null.issuperset(columns)
             return Rule("unique", None, one_or_several(columns)) if columns and is_same else None
         if column and (rule := _column_rule(context, test, table, column, given)):
@@ -68,8 +65,7 @@ def rule_of(context: Context, test: Node, table: Table, never_null: set[str]) ->
 
 def check_name(test: Node) -> str:
     """Return the name that a generic test was given, or else a shorter one than dbt makes up."""
-    assert test.test_metadata is not None
-    generic, column = test.test_metadata.name, (test.column_name or "").strip('"`')
+    generic, column = test.generic, (test.column_name or "").strip('"`')
     if f"{generic}_" not in test.name:
         return plain_name(test.name)
     return plain_name("_".join(filter(None, (generic, column, test.config.where and "where"))))
@@ -78,8 +74,7 @@ def check_name(test: Node) -> str:
 def _column_rule(
     context: Context, test: Node, table: Table, column: str, given: dict[str, Any]
 ) -> Rule | None:
-    assert test.test_metadata is not None
-    name, family = test.test_metadata.name, _family(context, table, column)
+    name, family = test.generic, _family(context, table, column)
     if name in ("unique", "not_null"):
         return Rule(name, None, column)
     if name == "accepted_values" and isinstance(values := given.get("values"), list) and values:
@@ -98,8 +93,8 @@ def _column_rule(
             return Rule("between", column, ends)
     if name == "relationships":
         others = [each for each in context.inputs_of(test) if each is not table] or [table]
-        other, field = others[0], column_named(context.adapter, others[0], given.get("field"))
-        if field and other.is_ours and not (other.is_snapshot or other.is_ephemeral):
+        other, field = others[0], others[0].column_named(given.get("field"))
+        if field and other.is_read_by_name and not other.is_ephemeral:
             return Rule("references", column, f"{other.name}.{field}") if table.is_ours else None
     return None
 

@@ -34,7 +34,7 @@ class Suite:
         self._context, self._drafts, self._defaults = context, drafts, defaults
         self._output, self._file_names = Output(), Names()
         self._check_names: dict[str, Names] = defaultdict(Names)
-        self._interleaving = Interleaving(context.project)
+        self._interleaving = Interleaving(context)
         self._held_back: dict[str, Table] = {}
         """By test, the model that it must be a check on, where the engine could not tell."""
 
@@ -63,14 +63,14 @@ class Suite:
     def _moving(self) -> Iterator[Node]:
         """Yield the tests of what has moved. dbt goes on running the others."""
         context = self._context
-        for test in context.project.manifest.of_type("test"):
+        for test in context.manifest.of_type("test"):
             inputs = [table.node.unique_id for table in context.inputs_of(test)]
             if not (self._drafts.keys() & inputs or (self._drafts and not inputs)):
                 continue
             causes = map(context.tainted.get, [test.unique_id, *(c.id for c in test.extra_ctes)])
             if cause := next(filter(None, causes), None):
                 self._note(Topic.LEFT_OUT, _safe_name(test), f"This test {cause}.")
-            elif not (inputs or tables_in(test.compiled_code or "", context.project.connection)[0]):
+            elif not (inputs or tables_in(test.compiled_code or "", context.connection)[0]):
                 self._note(Topic.LEFT_OUT, test.name, "This test reads no table.")
             elif self._is_left_to_dbt(test):
                 self._note(
@@ -91,10 +91,7 @@ class Suite:
 
     def _subject(self, test: Node) -> Table | None:
         """Return the table whose YAML file declares a generic test, if it has moved."""
-        inputs = self._context.inputs_of(test)
-        model = str(test.test_metadata.kwargs.get("model")) if test.test_metadata else ""
-        sources = (t for t in inputs if f"'{t.node.source_name}', '{t.node.name}'" in model)
-        table = self._context.project.tables.get(test.attached_node or "") or next(sources, None)
+        table = self._context.tested_by(test)
         return table if table and table.node.unique_id in self._drafts else None
 
     def _can_be_a_tag(self, test: Node) -> bool:
@@ -109,7 +106,7 @@ class Suite:
         context, rules = self._context, dict[str, Rule]()
         never_null: dict[str, set[str]] = defaultdict(set)
         uses: dict[str, list[Use]] = defaultdict(list)
-        for test in sorted(tests, key=lambda test: _generic(test) != "not_null"):
+        for test in sorted(tests, key=lambda test: test.generic != "not_null"):
             table = self._subject(test)
             assert table is not None
             proved = never_null[table.node.unique_id]
@@ -118,7 +115,7 @@ class Suite:
                 proved |= {rule.value} if rule.tag == "not_null" and not only_warns(test) else set()
             elif table.is_ours and not context.reaches[test.unique_id].lists_columns:
                 sql = translated(context, test, test.compiled_code or "", parses=False).sql
-                uses[_generic(test)].append(use_of(context, test, table, sql))
+                uses[test.generic].append(use_of(context, test, table, sql))
         names = Names()
         for generic, own in uses.items():
             for name, text, calls in shared_macros(context, generic, own, names):
@@ -147,24 +144,20 @@ class Suite:
         query = translated(context, test, test.compiled_code or "")
         draft = Draft(self._file_names.take(_name(test)), query.sql, {"check": True})
         # A check that reads several tables blocks the last of them, whichever it names.
-        if (
-            subject
-            and subject.is_ours
-            and not subject.is_ephemeral
-            and len(test.depends_on.nodes) == 1
-        ):
+        reads_one = len(test.depends_on.nodes) == 1
+        if reads_one and subject and subject.is_ours and not subject.is_ephemeral:
             draft.tags["check"] = subject.name
         if held := self._held_back.get(test.unique_id):
             draft.tags["check"] = held.name
         draft.tags |= {} if query.deps is None else {"deps": query.deps}
         add_frozen(context, test, draft)
-        folder = folder_of(context.project.manifest, test)
-        owner = subject or context.project.tables.get(test.attached_node or "")
+        folder = folder_of(context.manifest, test)
+        owner = subject or context.tables.get(test.attached_node or "")
         folder = posixpath.join(folder, owner.name) if owner else folder
         for each in with_thresholds(context, test, draft):
             each.finish(context)
             file = posixpath.join(folder, f"{each.name}.sql")
-            connection = {"connection": context.project.connection}
+            connection = {"connection": context.connection}
             tags = each.tags | self._defaults.differing(file, connection)
             self._output.files[file] = f"{header(test.description, tags)}{each.sql}\n"
             self._output.notes.extend(each.notes)
@@ -177,15 +170,10 @@ class Suite:
                 text = "This test of a table's columns fails in dbt. It fails until you remove it."
                 self._note(Topic.DIFFERENT, _name(test), text)
                 self._write_failure(test)
-            elif (
-                table
-                and table.is_ours
-                and table.columns
-                and not (only_warns(test) or table.is_snapshot)
-            ):
+            elif table and table.is_read_by_name and table.columns and not only_warns(test):
                 contract = {column.name: column.type for column in table.columns}
                 self._drafts[table.node.unique_id].tags.setdefault("columns", contract)
-                self._note(Topic.DIFFERENT, table.name, _CONTRACT.format(_generic(test)))
+                self._note(Topic.DIFFERENT, table.name, _CONTRACT.format(test.generic))
             else:
                 self._note(Topic.LEFT_OUT, _name(test), "This test is of a table's columns.")
 
@@ -210,10 +198,6 @@ def _is_assertion(rule: Rule | None) -> bool:
     return bool(rule and rule.tag.startswith("assert"))
 
 
-def _generic(test: Node) -> str:
-    return test.test_metadata.name if test.test_metadata else ""
-
-
 def _name(test: Node) -> str:
     """dbt names a generic test after all its arguments."""
     name = plain_name(test.name)
@@ -223,5 +207,5 @@ def _name(test: Node) -> str:
 def _safe_name(test: Node) -> str:
     """Return a name with no argument in it."""
     owner = (test.attached_node or "").rpartition(".")[2]
-    parts = (_generic(test), owner, test.column_name) if test.test_metadata else (test.name,)
+    parts = (test.generic, owner, test.column_name) if test.test_metadata else (test.name,)
     return plain_name("_".join(filter(None, parts)))

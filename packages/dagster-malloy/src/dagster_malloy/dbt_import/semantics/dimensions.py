@@ -43,7 +43,7 @@ def add_dimensions(
             name = dimension.name
             name = source.names.take(f"{name}_dimension") if name in measures else name
             value = source.define(name, value, dimension)
-        elif dimension.description and (column := source.column_name(dimension.name)):
+        elif dimension.description and (column := source.table.column_named(dimension.name)):
             source.descriptions[column] = dimension.description
         source.dimension_fields[dimension.name.lower()] = value
         if dimension.type == "time" and not dimension.time.validity_params:

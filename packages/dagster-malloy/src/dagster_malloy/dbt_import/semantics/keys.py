@@ -44,8 +44,7 @@ class Asserted:
 
 def _is_strict(test: Node) -> bool:
     """Tell whether a test fails for any one row of the table that breaks it."""
-    arguments = test.test_metadata.kwargs if test.test_metadata else {}
-    is_partial = test.config.where or arguments.get("from_condition", "1=1") != "1=1"
+    is_partial = test.config.where or test.arguments.get("from_condition", "1=1") != "1=1"
     return fails_for_any_row(test) and not (is_partial or only_warns(test))
 
 
@@ -59,8 +58,8 @@ def asserted_by(project: DbtProject) -> tuple[dict[str, Asserted], list[Note]]:
             _read_constraints(table.node, facts[id], relations)
     weak = []
     for test in project.manifest.of_type("test"):
-        subject = test.attached_node or _tested_source(test)
-        if subject in project.tables and (fact := _fact_of(test, subject)):
+        subject = tested.node.unique_id if (tested := project.tested_by(test)) else ""
+        if subject and (fact := _fact_of(test, subject)):
             if _is_strict(test):
                 facts[subject].add(fact)
             elif test.attached_node and not isinstance(fact, str):
@@ -92,18 +91,9 @@ def _fact_of(test: Node, subject: str) -> Fact | None:
     return column if kind == (None, "not_null") else None
 
 
-def _tested_source(test: Node) -> str:
-    """A source's test is attached to no node, but its argument `model` names the source."""
-    model = str(test.test_metadata.kwargs.get("model")) if test.test_metadata else ""
-    for id in test.depends_on.nodes:
-        if id.startswith("source.") and "'{}', '{}'".format(*id.split(".", 3)[2:]) in model:
-            return id
-    return ""
-
-
 def _read_constraints(node: Node, facts: Asserted, relations: dict[str, str]) -> None:
     declared = [(tuple(each.columns or ()), each) for each in node.constraints]
-    declared += [((c.name,), each) for c in node.columns.values() for each in c.constraints]
+    declared += [((c.in_sql,), each) for c in node.columns.values() for each in c.constraints]
     for columns, constraint in declared:
         if constraint.type in ("primary_key", "not_null"):
             facts.not_null.update(columns)

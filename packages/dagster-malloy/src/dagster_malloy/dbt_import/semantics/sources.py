@@ -1,9 +1,9 @@
 """A Malloy source as it is put together: its names, columns, dimensions, measures and joins."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
-from sqlglot import Dialect, exp
+from sqlglot import exp
 
 from dagster_malloy.dbt_import.names import Names
 from dagster_malloy.dbt_import.project import Table
@@ -70,42 +70,30 @@ class Source:
             name = self.names.take(f"{column.name}_value") if column.name in wanted else column.name
             value = Value("", type.type, type.number, database_type=column.type)
             self.columns[column.name] = value.named(name)
-        for name in filter(None, map(self.column_name, asserted.not_null)):
+        for name in filter(None, map(self.table.column_named, asserted.not_null)):
             self.columns[name] = replace(self.columns[name], nullable=False)
         for documented in self.table.node.columns.values():
-            if documented.description and (found := self.column_name(documented.name)):
+            if documented.description and (found := self.table.column_named(documented.in_sql)):
                 self.descriptions[found] = documented.description
         self.keys = [key for key in map(self.fields_named, asserted.keys) if key]
         # Malloy's sums leave out a row whose primary key is null.
         candidates = (key[0] for key in self.keys if len(key) == 1 and not key[0].nullable)
         self.primary_key = next(filter(can_be_key, candidates), None)
 
-    def column_name(self, spelling: str) -> str | None:
-        """Return the database's name for a column that dbt's YAML names, quoted or not."""
-        bare = spelling.strip().strip('"`')
-        return self._find(exp.to_identifier(bare, quoted=bare != spelling.strip()))
-
-    def _find(self, name: exp.Identifier) -> str | None:
-        dialect = Dialect.get_or_raise(sqlglot_dialect(self.dialect))
-        if (exact := dialect.normalize_identifier(name.copy()).name) in self.columns:
-            return exact
-        return next((c for c in self.columns if c.casefold() == name.name.casefold()), None)
-
-    def fields_named(self, spellings: Iterable[str]) -> list[Value]:
+    def fields_named(self, spellings: tuple[str, ...]) -> list[Value]:
         """Return the fields of some columns, or none if any is not a column."""
-        names = [self.column_name(spelling) for spelling in spellings]
-        return [self.columns[name] for name in names if name] if all(names) else []
+        return [self.columns[name] for name in self.table.columns_named(spellings)]
 
     def resolve(self, column: exp.Column) -> Value:
         is_bare = not column.table and isinstance(column.this, exp.Identifier)
-        if not (is_bare and (name := self._find(column.this))):
+        if not (is_bare and (name := self.table.column_named(column.this.sql(comments=False)))):
             spelt = ".".join(part.name for part in column.parts).replace("`", "")
             raise UntranslatableError(f"`{spelt}` is not a column of `{self.table.name}`.")
         return self.columns[name]
 
     def expression(self, sql: str, expected: str = "") -> Value:
         """Translate an `expr`. MetricFlow takes a lone word for a column, even a keyword."""
-        if (name := self.column_name(sql)) and not sql.strip().isdigit():
+        if (name := self.table.column_named(sql)) and not sql.strip().isdigit():
             quoted = exp.column(name, quoted=True).sql(sqlglot_dialect(self.dialect))
             return expressions.of_row(quoted, self.dialect, self.resolve, expected)
         return expressions.of_row(sql, self.dialect, self.resolve, expected)

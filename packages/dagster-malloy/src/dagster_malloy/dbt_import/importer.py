@@ -13,7 +13,7 @@ from dagster_malloy.dbt_import.destination import Destination
 from dagster_malloy.dbt_import.folder import DbtFolder
 from dagster_malloy.dbt_import.jinja import Templates
 from dagster_malloy.dbt_import.placement import Defaults, placement
-from dagster_malloy.dbt_import.project import DbtProject, Note, Output, Table, Topic
+from dagster_malloy.dbt_import.project import DbtProject, Note, Output
 from dagster_malloy.dbt_import.report import REPORT, left_behind, report
 from dagster_malloy.dbt_import.secrets import without_secrets
 from dagster_malloy.dbt_import.seeds import add_seed
@@ -46,6 +46,11 @@ class _Models:
     defaults: Defaults
     schema: str | None
 
+    def inputs(self, id: str) -> list[str]:
+        return [
+            each for each in self.context.tables[id].node.depends_on.nodes if each in self.drafts
+        ]
+
     def files(self, ids: Iterable[str]) -> dict[str, str | bytes]:
         files: dict[str, str | bytes] = {}
         for id in ids:
@@ -66,19 +71,16 @@ def import_project(
     given = {} if destination.config.path else databases
     with closing(Connections(given, destination.config)) as connections:
         context, notes = _context(folder, connections, destination.connection, output, review)
-        keeping.require_compiled(context, keep)
-        moving = _settled_models(context, keep, databases)
+        keeping.require_compiled(context, asked := keeping.matching(context, keep))
+        moving = _settled_models(context, asked, databases)
         context, drafts = moving.context, moving.drafts
         sources = {t.node.unique_id: Draft(t.name) for t in moving_sources(context, notes)}
         checks = Suite(context, drafts | sources, moving.defaults).translate()
         unit_tests = translate_unit_tests(context, drafts)
     for id, draft in drafts.items():
-        models.add_descriptions(context, context.tables[id], draft)
+        models.add_descriptions(context.tables[id], draft)
         draft.finish(context)
         notes += draft.notes
-    notes += (
-        Note(Topic.KEPT, table.name, table.kept) for table in context.tables.values() if table.kept
-    )
     notes += left_behind(context)
     files: dict[str, str | bytes] = {}
     parts = [Output(moving.files(drafts)), checks, translate_sources(context, sources)]
@@ -117,18 +119,16 @@ def _context(
     return context, notes + unbuilt
 
 
-def _settled_models(
-    context: Context, keep: Sequence[str], databases: Mapping[str, object]
-) -> _Models:
+def _settled_models(context: Context, asked: set[str], databases: Mapping[str, object]) -> _Models:
     """Draft the models, and again without each watermark that the engine would refuse."""
-    tables, asked = context.tables, keeping.matching(context, keep)
+    tables = context.tables
     merges = {
         table.node.unique_id: incremental.merge_of(context, table)
         for table in keeping.built_by_dbt(context)
         if table.node.unique_id not in asked and incremental.keeps_rows(context, table)
     }
     while True:
-        kept = keeping.reasons_to_keep(context, keep, merges)
+        kept = keeping.reasons_to_keep(context, asked, merges)
         decided = {id: replace(table, kept=kept.get(id, "")) for id, table in tables.items()}
         moving = _drafted(replace(context, tables=decided), merges)
         names = {draft.name: id for id, draft in moving.drafts.items() if "watermark" in draft.tags}
@@ -136,18 +136,11 @@ def _settled_models(
             return moving
         from dagster_malloy.dbt_import.watermarks import refused_watermarks
 
-        upstream = in_order(names.values(), lambda id: _moving_inputs(decided, id))  # noqa: B023
-        files = moving.files(upstream)
+        files = moving.files(in_order(names.values(), moving.inputs))
         if not (refused := refused_watermarks(files, names, moving.schema, databases)):
             return moving
         for id in map(names.__getitem__, refused):
-            merges[id] = incremental.without_watermark(tables[id], merges[id], _OUT_OF_REACH)
-
-
-def _moving_inputs(tables: Mapping[str, Table], id: str) -> list[str]:
-    return [
-        each for each in tables[id].node.depends_on.nodes if each in tables and tables[each].is_ours
-    ]
+            merges[id] = incremental.Merge(merges[id].key, doubt=_OUT_OF_REACH)
 
 
 def _drafted(context: Context, merges: Mapping[str, incremental.Merge]) -> _Models:

@@ -1,7 +1,7 @@
 """Reads what an incremental model does in a later run, and says it in tags."""
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
@@ -10,12 +10,11 @@ from jinja2.sandbox import SandboxedEnvironment
 from sqlglot import exp
 
 from dagster_malloy.dbt_import.columns import key_columns, one_or_several
-from dagster_malloy.dbt_import.context import Context
+from dagster_malloy.dbt_import.context import Context, Draft
 from dagster_malloy.dbt_import.later_filters import filters_result
 from dagster_malloy.dbt_import.manifest import Node
 from dagster_malloy.dbt_import.project import Table
-from dagster_malloy.dbt_import.sql_text import squeezed, tokens_of
-from dagster_malloy.dbt_import.tags import Tags
+from dagster_malloy.dbt_import.sql_text import as_subquery, squeezed, tokens_of
 from malloy_core.project.sql_blocks import parse
 
 MATERIALIZATIONS = ("view", "table", "ephemeral", "incremental", "seed", "snapshot")
@@ -40,9 +39,11 @@ _SAME_TIME = exp.Paren, exp.Subquery, exp.Coalesce, exp.Cast, exp.Date, exp.Time
 
 @dataclass(frozen=True)
 class Merge:
-    """How a table keeps its rows here. With no tags, it cannot."""
+    """How a table keeps its rows here. With neither a key nor a watermark, it cannot."""
 
-    tags: Tags = field(default_factory=dict)
+    key: list[str]
+    watermark: str = ""
+    lookback: str = ""
     doubt: str = ""
     """What was not understood, as in "its strategy is custom"."""
 
@@ -86,7 +87,7 @@ def has_later_text(node: Node, sql: str) -> bool:
 
 
 def merge_of(context: Context, table: Table) -> Merge:
-    """Return the tags of an incremental model. Its table must be able to be adopted under them."""
+    """Return a merge that suits an incremental model, and the rows that dbt has stored."""
     config = table.node.config
     appends = not config.unique_key or context.adapter.kind == "trino"
     strategy = config.incremental_strategy or ("append" if appends else "merge")
@@ -106,29 +107,35 @@ def merge_of(context: Context, table: Table) -> Merge:
             what = "`unique_key` does not identify its rows" if config.unique_key else ""
             raise _UnclearError(f"its {what or 'later runs add rows by no watermark'}")
     except _UnclearError as error:
-        return _merge(table, None, key, str(error))
-    tags = _merge(table, start, key, "").tags
-    if start and (lookback := _lookback(context, table, start)):
-        tags["lookback"] = lookback
-    return Merge(tags)
+        return Merge(key, doubt=str(error))
+    return Merge(key, start.column, _lookback(context, table, start)) if start else Merge(key)
 
 
-def without_watermark(table: Table, merge: Merge, doubt: str) -> Merge:
-    """Return what is left of a merge whose watermark a build would refuse."""
-    key = merge.tags.get("merge_key", [])
-    return _merge(table, None, [key] if isinstance(key, str) else key, doubt)
-
-
-def _merge(table: Table, start: _Start | None, key: list[str], doubt: str) -> Merge:
-    if not (start or key):
-        return Merge({}, doubt)
-    tags: Tags = {"refresh": "incremental"}
-    tags |= {"watermark": start.column} if start else {}
-    tags |= {"merge_key": one_or_several(key)} if key else {}
+def add_merge(context: Context, table: Table, draft: Draft, merge: Merge) -> None:
+    """Add the tags of an incremental model, and leave out the rows before its first batch."""
+    config = table.node.config
+    given = {
+        "watermark": merge.watermark,
+        "merge_key": one_or_several(merge.key),
+        "lookback": merge.lookback,
+    }
+    draft.tags |= {name: value for name, value in given.items() if value}
     # In dbt, an edit to the SQL never rebuilds the table.
-    tags |= {"on_change": "keep"}
-    tags |= {"full_refresh": False} if table.node.config.full_refresh is False else {}
-    return Merge(tags, doubt)
+    draft.tags |= {"refresh": "incremental", "on_change": "keep"}
+    draft.tags |= {"full_refresh": False} if config.full_refresh is False else {}
+    if config.incremental_strategy == "microbatch" and config.begin:
+        # dbt builds the whole batch that `begin` is in.
+        digits = {"year": 4, "month": 7, "hour": 13}.get(config.batch_size, 10)
+        start = str(config.begin).replace("T", " ")[:digits]
+        start += "0000-01-01 00:00:00"[len(start) : 19 if digits > 10 else 10]
+        rows, first = as_subquery(draft.sql, context.dialect), context.adapter.literal(start)
+        first = f"timestamp {first}" if context.adapter.kind == "trino" else first
+        draft.sql = f"select *\nfrom {rows} as batches\nwhere {config.event_time} >= {first}"
+    if merge.doubt:
+        draft.reviews.append(
+            f"is incremental, and {merge.doubt}, so each run merges all its rows, and overwrites "
+            "every column of the stored ones"
+        )
 
 
 def _start(context: Context, table: Table, strategy: str) -> _Start | None:

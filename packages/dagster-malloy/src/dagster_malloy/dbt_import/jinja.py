@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, reduce
 from typing import Any
 
 from jinja2 import Environment, TemplateSyntaxError
 
-from dagster_malloy.dbt_import.manifest import Macro, Manifest, Node
+from dagster_malloy.dbt_import.manifest import Manifest, Node
 from malloy_core.project.graph import in_order
 
 _QUERIES = {"run_query", "statement", "load_result", "adapter.execute"}
@@ -36,6 +36,8 @@ class Reach:
     words: frozenset[str] = frozenset()
     """Each name, and each pair of names with a dot between."""
     variables: frozenset[str] = frozenset()
+    macros: frozenset[str] = frozenset()
+    """For one template, the ids of the macros that dbt lists as called by it."""
 
     def __or__(self, other: "Reach") -> "Reach":
         return Reach(self.words | other.words, self.variables | other.variables)
@@ -147,6 +149,10 @@ def texts_in(value: Any) -> Iterator[str]:
             waiting += [*item, *item.values()] if isinstance(item, dict) else item
 
 
+def _templates_in(value: Any) -> list[Reach]:
+    return [words_of(text) for text in texts_in(value) if "{" in text]
+
+
 class Templates:
     """The macros and variables of a project. `variables` has each value that a name is given."""
 
@@ -158,60 +164,39 @@ class Templates:
         for macro in manifest.macros.values():
             if macro.package_name not in self._built_in:
                 self._named.setdefault(macro.name, []).append(macro.unique_id)
-        self._of_macro = cache(self._macro_reach)
+        self._used_by = cache(self._uses)
 
     def of_node(self, node: Node, declarations: Any) -> Reach:
         """Return what went into a node's compiled SQL. Its hooks did not."""
         templates = [node.raw_code or ""]
         if node.test_metadata:
-            given = [
-                node.test_metadata.kwargs,
-                node.unrendered_config,
-                node.config.where,
-                declarations,
-            ]
+            given = [node.arguments, node.unrendered_config, node.config.where, declarations]
             # dbt puts the braces around an argument such as `ref('orders')` itself.
             templates += (re.sub(r"^\s*\w+\(.*\)\s*$", r"{{\g<0>}}", t) for t in texts_in(given))
         hooks = " ".join(hook.sql for hook in node.config.pre_hook + node.config.post_hook)
         in_hooks = words_of(hooks).words - words_of(templates[0]).words
         called = (id for id in node.depends_on.macros if id.rpartition(".")[2] not in in_hooks)
-        return self._from(templates, called)
+        return self._from([*map(words_of, templates), *map(self._of_macro, called)])
 
     def of_value(self, value: Any) -> Reach:
         """Return what the texts in a value from YAML reach."""
-        return self._from([text for text in texts_in(value) if "{" in text], ())
+        return self._from(_templates_in(value))
 
-    def _from(self, templates: Iterable[str], macros: Iterable[str]) -> Reach:
-        found, waiting, seen = Reach(), list(templates), set[str]()
-        for id in macros:
-            found |= self._of_macro(id)
-        while waiting:
-            found |= (own := words_of(waiting.pop()))
-            for id in self._called(own):
-                found |= self._of_macro(id)
-            names = self._variables if _ANY_VARIABLE in found.variables else found.variables
-            for name in {*names} - seen:
-                seen.add(name)
-                waiting += (text for text in texts_in(self._variables.get(name)) if "{" in text)
-        return found
+    def _from(self, starts: Iterable[Reach]) -> Reach:
+        return reduce(Reach.__or__, in_order(starts, self._used_by), Reach())
 
-    def _called(self, reach: Reach) -> list[str]:
-        """dbt lists the macros that a template calls, but not those that it only names."""
+    def _uses(self, template: Reach) -> list[Reach]:
+        """Return the macros that one template uses, and the values of its variables."""
+        # dbt lists the macros that a template calls, but not those that it only names.
         prefixes = ("", "default__", f"{self._adapter}__")
-        names = (prefix + word for word in reach.words for prefix in prefixes)
-        return [id for name in names for id in self._named.get(name, ())]
+        names = (prefix + word for word in template.words for prefix in prefixes)
+        ids = [*template.macros, *(id for name in names for id in self._named.get(name, ()))]
+        variables = self._variables if _ANY_VARIABLE in template.variables else template.variables
+        return [*map(self._of_macro, ids), *_templates_in([*map(self._variables.get, variables)])]
 
-    def _macro_reach(self, root: str) -> Reach:
-        found = Reach()
-        for macro in filter(None, map(self._macros.get, in_order([root], self._calls))):
-            is_opaque = self._is_opaque(macro)
-            found |= Reach(frozenset([macro.name])) if is_opaque else words_of(macro.macro_sql)
-        return found
-
-    def _calls(self, id: str) -> list[str]:
-        if (macro := self._macros.get(id)) is None or self._is_opaque(macro):
-            return []
-        return [*macro.depends_on.macros, *self._called(words_of(macro.macro_sql))]
-
-    def _is_opaque(self, macro: Macro) -> bool:
-        return macro.package_name in self._built_in and macro.name in _OPAQUE | _QUERIES
+    def _of_macro(self, id: str) -> Reach:
+        if (macro := self._macros.get(id)) is None:
+            return Reach()
+        if macro.package_name in self._built_in and macro.name in _OPAQUE | _QUERIES:
+            return Reach(frozenset([macro.name]))
+        return replace(words_of(macro.macro_sql), macros=frozenset(macro.depends_on.macros))

@@ -14,17 +14,14 @@ from dagster_malloy.dbt_import.sql_text import dotted_names, text_of, tokens_of
 from dagster_malloy.engine.progress import counted
 from malloy_core.errors import ConfigError, suggestion
 
-MATCHES_KEEP = "It matches `--keep`."
-
 
 def reasons_to_keep(
-    context: Context, globs: Sequence[str], merges: Mapping[str, incremental.Merge]
+    context: Context, asked: set[str], merges: Mapping[str, incremental.Merge]
 ) -> dict[str, str]:
-    """Return why each table that stays in dbt does, by `unique_id`."""
-    tables = built_by_dbt(context)
-    kept = dict.fromkeys(matching(context, globs), MATCHES_KEEP)
+    """Return why each table that stays in dbt does, by `unique_id`. `asked` is from `--keep`."""
+    kept = dict.fromkeys(asked, "It matches `--keep`.")
     # An ephemeral model has no table to read, so it goes wherever one of its readers does.
-    for table in sorted(tables, key=lambda table: table.is_ephemeral):
+    for table in sorted(built_by_dbt(context), key=lambda table: table.is_ephemeral):
         if (id := table.node.unique_id) in kept:
             continue
         if reason := next(_faults(context, table, merges.get(id)), None):
@@ -89,7 +86,7 @@ def _faults(context: Context, table: Table, merge: incremental.Merge | None) -> 
         yield "Its compiled SQL reads its own table."
     if not tokens_of(sql, context.dialect):
         yield "Its compiled SQL is empty, or has a text or comment that is not closed."
-    if merge and not merge.tags:
+    if merge and not (merge.key or merge.watermark):
         yield f"It is incremental, {merge.doubt}, and it has no key to merge by."
     if table.is_snapshot and not key_columns(context, table):
         yield "It is a snapshot whose `unique_key` is not made of its columns."
@@ -110,10 +107,10 @@ def _is_later_run(context: Context, table: Table) -> bool:
     return bool(asks and asks.is_incremental and table.columns is not None)
 
 
-def require_compiled(context: Context, globs: Sequence[str]) -> None:
+def require_compiled(context: Context, asked: set[str]) -> None:
     """Refuse a manifest that lacks the SQL of a whole build for something that is to move."""
-    file, kept = context.folder.manifest_file, matching(context, globs)
-    moving = [table for table in built_by_dbt(context) if table.node.unique_id not in kept]
+    file = context.folder.manifest_file
+    moving = [table for table in built_by_dbt(context) if table.node.unique_id not in asked]
     nodes = [t.node for t in moving if t.node.resource_type != "seed" and t.node.language == "sql"]
     nodes += context.manifest.of_type("test") if moving else []
     if missing := [node.name for node in nodes if node.compiled_code is None]:

@@ -66,14 +66,10 @@ def _is_a_condition(sql: str, dialect: str) -> bool:
 
 def _compared(select: exp.Select) -> list[exp.Column]:
     """Return the columns in those of a SELECT's filters that every row must pass."""
-    where, found = select.args.get("where"), list[exp.Column]()
-    terms = [where.this] if where else []
-    for term in (each.unnest() for each in terms):
-        if isinstance(term, exp.And):
-            terms += term.left, term.right
-        elif isinstance(term, exp.Anonymous) and term.name.lower() == _MARK:
-            found += term.find_all(exp.Column)
-    return found
+    where, joining = select.args.get("where"), (exp.And, exp.Paren)
+    terms = where.this.walk(prune=lambda term: not isinstance(term, joining)) if where else ()
+    marks = (t for t in terms if isinstance(t, exp.Anonymous) and t.name.lower() == _MARK)
+    return [column for mark in marks for column in mark.find_all(exp.Column)]
 
 
 def _is_filtered(scope: Scope, name: str, known: dict[tuple[Scope, str], bool]) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dagster_malloy.dbt_import.columns import one_or_several
 from dagster_malloy.dbt_import.context import Context, Draft
 from dagster_malloy.dbt_import.contracts import add_contract
-from dagster_malloy.dbt_import.incremental import MATERIALIZATIONS, Merge
+from dagster_malloy.dbt_import.incremental import MATERIALIZATIONS, Merge, add_merge
 from dagster_malloy.dbt_import.jinja import Reach
 from dagster_malloy.dbt_import.last_runs import built_with
 from dagster_malloy.dbt_import.manifest import Config, Node
@@ -25,8 +25,8 @@ _HANDLED = {
 def add_query(context: Context, table: Table, draft: Draft, merge: Merge | None) -> None:
     """Write the query of a model or snapshot, and the tags that say how its rows are kept."""
     node = table.node
-    query = translated(context, node, built_with(context, table, draft))
-    draft.sql = query.sql
+    draft.sql, reads = translated(context, node, built_with(context, table, draft))
+    draft.tags |= reads
     # DuckDB stores a second `id` as `id_1`, and calls it that in a subquery too.
     names = {column.name.casefold() for column in table.columns or ()}
     if any(f"{name}_1" in names for name in names) and repeats_a_column(context, node):
@@ -34,15 +34,8 @@ def add_query(context: Context, table: Table, draft: Draft, merge: Merge | None)
     if table.is_snapshot:
         add_snapshot(context, table, draft)
     if merge:
-        draft.tags |= merge.tags
-        _add_beginning(context, table, draft)
-    if merge and merge.doubt:
-        draft.reviews.append(
-            f"is incremental, and {merge.doubt}, so each run merges all its rows, and overwrites "
-            "every column of the stored ones"
-        )
-    if query.deps is not None:
-        draft.tags["deps"] = query.deps
+        add_merge(context, table, draft, merge)
+    if "deps" in draft.tags:
         draft.note(Topic.DIFFERENT, "Its SQL cannot be parsed, so `deps` lists what it reads.")
     add_contract(context, table, draft)
     add_frozen(context, node, draft)
@@ -92,21 +85,18 @@ def add_settings(context: Context, table: Table, draft: Draft) -> None:
     draft.reviews += (f"has a {name}, which is not run" for name, has in extras.items() if has)
     lost = [name for name in node.unrendered_config if name not in _HANDLED]
     if kind not in ("view", "ephemeral"):
-        lost += _add_layout(context, table, draft)
+        lost += _add_layout(table, draft)
     for name in (name for name in lost if node.unrendered_config.get(name, True)):
         draft.note(Topic.LEFT_OUT, f"Its setting `{name}` has no counterpart.")
 
 
-def add_descriptions(context: Context, table: Table, draft: Draft) -> None:
+def add_descriptions(table: Table, draft: Draft) -> None:
     """Describe the columns that the table has."""
     if table.is_ephemeral:
         return
     added = [draft.tags.get("valid_from"), draft.tags.get("valid_to")]
     for column in table.node.columns.values():
-        text, name = (
-            (column.description or "").strip(),
-            table.column_named(column.in_sql),
-        )
+        text, name = (column.description or "").strip(), table.column_named(column.in_sql)
         if text and name and name not in added:
             draft.tags.setdefault("descriptions", {})[name] = text
         elif text and not name:
@@ -114,7 +104,7 @@ def add_descriptions(context: Context, table: Table, draft: Draft) -> None:
             draft.notes.append(Note(Topic.LEFT_OUT, subject, "It is described, but is no column."))
 
 
-def _add_layout(context: Context, table: Table, draft: Draft) -> Iterator[str]:
+def _add_layout(table: Table, draft: Draft) -> Iterator[str]:
     """Yield the settings that cannot be carried over."""
     config = table.node.config
     for name, given in (("cluster_by", config.cluster_by), ("sort", config.sort)):
@@ -130,15 +120,3 @@ def _add_layout(context: Context, table: Table, draft: Draft) -> Iterator[str]:
                 draft.add("unique", one_or_several(columns))
         if not columns or settings.get("type") not in (None, "btree"):
             yield "indexes"
-
-
-def _add_beginning(context: Context, table: Table, draft: Draft) -> None:
-    config = table.node.config
-    if config.incremental_strategy == "microbatch" and config.begin:
-        # dbt builds the whole batch that `begin` is in.
-        digits = {"year": 4, "month": 7, "hour": 13}.get(config.batch_size, 10)
-        start = str(config.begin).replace("T", " ")[:digits]
-        start += "0000-01-01 00:00:00"[len(start) : 19 if digits > 10 else 10]
-        rows, first = as_subquery(draft.sql, context.dialect), context.adapter.literal(start)
-        first = f"timestamp {first}" if context.adapter.kind == "trino" else first
-        draft.sql = f"select *\nfrom {rows} as batches\nwhere {config.event_time} >= {first}"

@@ -21,18 +21,12 @@ from dagster_malloy.dbt_import.sql_text import (
     without_ctes,
 )
 from dagster_malloy.dbt_import.tables import short_path
+from dagster_malloy.dbt_import.tags import Tags
 from malloy_core.compile.types import Column
 from malloy_core.errors import DatabaseError
 from malloy_core.project.graph import Edit, edited
 from malloy_core.project.sql_blocks import dialects_for, parse, tables_in
 from malloy_core.project.table_names import parse_table_name, quote_file
-
-
-@dataclass(frozen=True)
-class Query:
-    sql: str
-    deps: list[str] | None = None
-    """If the SQL cannot be parsed, all that it reads, for the tag `deps`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,9 +40,12 @@ class _Mention:
     is_qualifier: bool
 
 
-def translated(context: Context, node: Node, compiled: str, *, parses: bool = True) -> Query:
+def translated(
+    context: Context, node: Node, compiled: str, *, parses: bool = True
+) -> tuple[str, Tags]:
     """Return a node's SQL, tidied, with each `ref` as a bare name where that is safe.
 
+    If the SQL cannot be parsed, it comes with the tag `deps`, which lists all that it reads.
     Without `parses`, the caller knows that SQL of this form can be parsed.
     """
     tables, dialect = context.tables, context.dialect
@@ -65,17 +62,20 @@ def translated(context: Context, node: Node, compiled: str, *, parses: bool = Tr
         hidden = _hidden(context, sql, mentions)
     result = edited(sql, [*_edits(context, mentions, hidden), *_files(context, sql)])
     if not parses or any(parse(result, each) for each in dialects_for(context.connection)):
-        return Query(result)
+        return result, {}
     named = (each.table for each in mentions if each.table)
     read = [*named, *(table for table in _all_inputs(context, node) if not table.is_ephemeral)]
     deps = (t.name if t.is_ours else "/".join(key_of(context, t)) for t in read)
-    return Query(result, list(dict.fromkeys(deps)))
+    return result, {"deps": list(dict.fromkeys(deps))}
 
 
 def result_columns(context: Context, node: Node) -> tuple[Column, ...]:
     """Return the columns of a node's compiled SQL, or none if dbt has not built its inputs."""
+    sql = tidy(node.compiled_code or "", node.raw_code or "", context.dialect)
+    # It then reads only tables, and does not name the target's database.
+    paths = ((each.start, each.end, each.path) for each in _mentions(context, node, sql, {}))
     try:
-        return context.adapter.describe_query(_on_tables(context, node, node.compiled_code or ""))
+        return context.adapter.describe_query(edited(sql, paths))
     except DatabaseError:
         return ()
 
@@ -84,12 +84,6 @@ def repeats_a_column(context: Context, node: Node) -> bool:
     """Tell whether two columns of a node's SQL have one name, as after `SELECT *` on a join."""
     names = [context.adapter.column_key(column.name) for column in result_columns(context, node)]
     return len(set(names)) < len(names)
-
-
-def _on_tables(context: Context, node: Node, compiled: str) -> str:
-    """Return compiled SQL that reads only tables, and does not name the target's database."""
-    sql = tidy(compiled, node.raw_code or "", context.dialect)
-    return edited(sql, ((m.start, m.end, m.path) for m in _mentions(context, node, sql, {})))
 
 
 def bare_name(context: Context, table: Table) -> str:

@@ -65,9 +65,10 @@ _UNDECLARED = """
 
 
 def left_behind(project: DbtProject) -> Iterator[Note]:
-    """Yield a note for each thing in the manifest that is neither a table nor a test."""
-    manifest = project.manifest
-    if not any(table.is_ours for table in project.tables.values()):
+    """Yield a note for each table that stays in dbt, and for what is neither a table nor a test."""
+    manifest, tables = project.manifest, project.tables.values()
+    yield from (Note(Topic.KEPT, table.name, table.kept) for table in tables if table.kept)
+    if not any(table.is_ours for table in tables):
         return
     for node in manifest.of_type("operation"):
         yield Note(Topic.LEFT_OUT, node.name, "This hook of the whole run is not run.")

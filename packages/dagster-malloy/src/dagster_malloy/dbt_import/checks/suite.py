@@ -114,7 +114,7 @@ class Suite:
                 rules[test.unique_id] = rule
                 proved |= {rule.value} if rule.tag == "not_null" and not only_warns(test) else set()
             elif table.is_ours and not context.reaches[test.unique_id].lists_columns:
-                sql = translated(context, test, test.compiled_code or "", parses=False).sql
+                sql, _ = translated(context, test, test.compiled_code or "", parses=False)
                 uses[test.generic].append(use_of(context, test, table, sql))
         names = Names()
         for generic, own in uses.items():
@@ -141,15 +141,14 @@ class Suite:
 
     def _write(self, test: Node) -> None:
         context, subject = self._context, self._subject(test)
-        query = translated(context, test, test.compiled_code or "")
-        draft = Draft(self._file_names.take(_name(test)), query.sql, {"check": True})
+        sql, reads = translated(context, test, test.compiled_code or "")
+        draft = Draft(self._file_names.take(_name(test)), sql, {"check": True, **reads})
         # A check that reads several tables blocks the last of them, whichever it names.
         reads_one = len(test.depends_on.nodes) == 1
         if reads_one and subject and subject.is_ours and not subject.is_ephemeral:
             draft.tags["check"] = subject.name
         if held := self._held_back.get(test.unique_id):
             draft.tags["check"] = held.name
-        draft.tags |= {} if query.deps is None else {"deps": query.deps}
         add_frozen(context, test, draft)
         folder = folder_of(context.manifest, test)
         owner = subject or context.tables.get(test.attached_node or "")

@@ -6,7 +6,7 @@ import msgspec
 
 from dagster_malloy.dbt_import.manifest import Manifest
 from dagster_malloy.dbt_import.project import DbtProject, Table
-from dagster_malloy.dbt_import.semantics import malloy_sources
+from dagster_malloy.dbt_import.semantics.translation import malloy_sources
 
 
 def node(kind, name, **fields):

@@ -17,7 +17,7 @@ from dagster_malloy.dbt_import.project import DbtProject, Note, Output
 from dagster_malloy.dbt_import.report import REPORT, left_behind, report
 from dagster_malloy.dbt_import.secrets import without_secrets
 from dagster_malloy.dbt_import.seeds import add_seed
-from dagster_malloy.dbt_import.semantics import malloy_sources
+from dagster_malloy.dbt_import.semantics.translation import malloy_sources
 from dagster_malloy.dbt_import.sources import moving_sources, translate_sources
 from dagster_malloy.dbt_import.tables import BUILT, find_tables, own_database
 from dagster_malloy.dbt_import.tags import header

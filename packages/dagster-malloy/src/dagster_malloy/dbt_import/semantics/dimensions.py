@@ -1,20 +1,26 @@
 """A semantic model's entities and dimensions, as fields of its source."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from dagster_malloy.dbt_import.names import Names
-from dagster_malloy.dbt_import.project import Note, Table, Topic
+from dagster_malloy.dbt_import.project import Note, Topic
 from dagster_malloy.dbt_import.semantics.sources import Source, can_be_key
-from dagster_malloy.dbt_import.semantics.specs import Dimension, Entry, SemanticModel
-from dagster_malloy.dbt_import.semantics.values import TIMES, UntranslatableError, Value, truncated
+from dagster_malloy.dbt_import.semantics.specs import Dimension, Entry
+from dagster_malloy.dbt_import.semantics.values import (
+    TIMES,
+    UntranslatableError,
+    Value,
+    attempt,
+    truncated,
+)
 from malloy_core.vocabulary import type_of
 
 METRIC_TIME = "metric_time"
 
 
-def computed_dimensions(model: SemanticModel, table: Table, dialect: str) -> list[str]:
+def computed_dimensions(source: Source) -> list[str]:
     """Return the names of the dimensions that are not simply the column of that name."""
-    columns = {column.name.casefold(): column for column in table.columns or ()}
+    columns = {column.name.casefold(): column for column in source.table.columns or ()}
 
     def is_column(dimension: Dimension) -> bool:
         column = columns.get(name := dimension.name.casefold())
@@ -22,49 +28,40 @@ def computed_dimensions(model: SemanticModel, table: Table, dialect: str) -> lis
             return False
         if dimension.type != "time" or dimension.time.validity_params:
             return True
-        return type_of(column, dialect).type == "date" and dimension.time.time_granularity == "day"
+        is_date = type_of(column, source.dialect).type == "date"
+        return is_date and dimension.time.time_granularity == "day"
 
-    return [dimension.name for dimension in model.dimensions if not is_column(dimension)]
+    return [each.name for each in source.model.dimensions if not is_column(each)]
 
 
-def add_dimensions(
-    source: Source, model: SemanticModel, metrics: Collection[str]
-) -> Iterator[Note]:
+def add_dimensions(source: Source, metrics: Collection[str], notes: list[Note]) -> None:
     """Add the dimensions and entities. `metrics` are names that measures will have."""
-    computed = computed_dimensions(model, source.table, source.dialect)
-    measures = Names(metrics)
+    model, computed, measures = source.model, computed_dimensions(source), Names(metrics)
     for dimension in model.dimensions:
-        try:
+        with attempt(notes, subject := f"{model.name}.{dimension.name}"):
             value = _value_of(source, dimension)
-        except UntranslatableError as error:
-            yield Note(Topic.METRICS, f"{model.name}.{dimension.name}", str(error))
-            continue
-        if dimension.name in computed:
-            name = dimension.name
-            name = source.names.take(f"{name}_dimension") if name in measures else name
-            value = source.define(name, value, dimension)
-        elif dimension.description and (column := source.table.column_named(dimension.name)):
-            source.descriptions[column] = dimension.description
-        source.dimension_fields[dimension.name.lower()] = value
-        if dimension.type == "time" and not dimension.time.validity_params:
-            source.grains[value] = dimension.time.time_granularity
-        if value in source.grains and value.type == "timestamptz":
-            why = "Its periods start at midnight in UTC, and not in the session's time zone."
-            yield Note(Topic.DIFFERENT, f"{model.name}.{dimension.name}", why)
+            if dimension.name in computed:
+                name = dimension.name
+                name = source.names.take(f"{name}_dimension") if name in measures else name
+                value = source.define(name, value, dimension)
+            elif dimension.description and (column := source.table.column_named(dimension.name)):
+                source.descriptions[column] = dimension.description
+            source.dimension_fields[dimension.name.lower()] = value
+            if dimension.type == "time" and not dimension.time.validity_params:
+                source.grains[value] = dimension.time.time_granularity
+            if value in source.grains and value.type == "timestamptz":
+                why = "Its periods start at midnight in UTC, and not in the session's time zone."
+                notes.append(Note(Topic.DIFFERENT, subject, why))
     has_one_row = not (model.keeps_versions or any(d.is_partition for d in model.dimensions))
     for entity in model.entities:
-        try:
+        with attempt(notes, f"{model.name}.{entity.name}"):
             value = source.expression(entity.expr or entity.name)
-        except UntranslatableError as error:
-            yield Note(Topic.METRICS, f"{model.name}.{entity.name}", str(error))
-            continue
-        key = source.entity_fields[entity.name.lower()] = source.as_field(
-            value, f"{entity.name}_key"
-        )
-        if entity.type in ("primary", "unique") and has_one_row:
-            source.keys.append([key])
-            if entity.type == "primary" and can_be_key(key):
-                source.primary_key = key
+            key = source.as_field(value, f"{entity.name}_key")
+            source.entity_fields[entity.name.lower()] = key
+            if entity.type in ("primary", "unique") and has_one_row:
+                source.keys.append([key])
+                if entity.type == "primary" and can_be_key(key):
+                    source.primary_key = key
 
 
 def _value_of(source: Source, dimension: Dimension) -> Value:

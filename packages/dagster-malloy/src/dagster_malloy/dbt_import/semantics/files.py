@@ -64,8 +64,9 @@ class Files:
         files: dict[str, str | bytes] = {}
         for source in self._sources:
             table, fields = self._table(source), self._fields(source)
-            entry = source.model or Entry(name=source.name)
-            notes = _notes(entry.description or source.table.node.description, entry.label)
+            notes = _notes(
+                source.model.description or source.table.node.description, source.model.label
+            )
             imports = [
                 (self._target(join), join.target)
                 for join in source.joins

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections.abc import Callable
 
 from sqlglot import exp
 
@@ -10,16 +11,15 @@ from dagster_malloy.dbt_import.semantics.dimensions import METRIC_TIME
 from dagster_malloy.dbt_import.semantics.sources import Source
 from dagster_malloy.dbt_import.semantics.values import TIMES, UntranslatableError, Value, truncated
 
-_PARAMETERS = {
-    "Dimension": ["name", "entity_path"],
-    "TimeDimension": ["name", "grain", "entity_path"],
-    "Entity": ["name", "entity_path"],
+_CALLS: dict[str, Callable[..., tuple[list[object], object]]] = {
+    "Dimension": lambda name, entity_path=(): ([*(entity_path or ()), name], None),
+    "Entity": lambda entity_name, entity_path=(): ([*(entity_path or ()), entity_name], None),
+    "TimeDimension": lambda time_dimension_name, time_granularity_name=None, entity_path=(): (
+        [*(entity_path or ()), time_dimension_name],
+        time_granularity_name,
+    ),
 }
-_ALIASES = {
-    "time_dimension_name": "name",
-    "entity_name": "name",
-    "time_granularity_name": "grain",
-}
+"""With MetricFlow's parameters. Each gives the path to an item, and its granularity."""
 _GRAIN = re.compile(r"(?:nano|micro|milli)?second|minute|hour|day|week|month|quarter|year")
 _JINJA = re.compile(r"\{\{-?(.*?)-?\}\}", re.DOTALL)
 _MARK = "dbt_item_"
@@ -38,23 +38,16 @@ def _parse(call: str) -> tuple[list[str], str]:
         match node:
             case ast.Call(func=ast.Name(id="Metric")):
                 raise UntranslatableError("It filters on another metric, which takes a subquery.")
-            case ast.Call(func=ast.Name(id=kind)) if kind in _PARAMETERS:
-                given = dict(zip(_PARAMETERS[kind][: len(node.args)], node.args, strict=True))
-                given |= {_ALIASES.get(k.arg or "", k.arg or ""): k.value for k in node.keywords}
-                values = {name: ast.literal_eval(value) for name, value in given.items()}
+            case ast.Call(func=ast.Name(id=kind)) if kind in _CALLS:
+                named = {str(each.arg): ast.literal_eval(each.value) for each in node.keywords}
+                path, own_grain = _CALLS[kind](*map(ast.literal_eval, node.args), **named)
             case _:
                 raise unknown
-    except (SyntaxError, ValueError):
+    except (SyntaxError, ValueError, TypeError):
         raise unknown from None
-    if "name" not in values or values.keys() - set(_PARAMETERS[kind]):
-        raise unknown
-    parts = (
-        "__".join(map(str, [*(values.get("entity_path") or ()), values["name"]]))
-        .lower()
-        .split("__")
-    )
+    parts = "__".join(map(str, path)).lower().split("__")
     suffix = parts.pop() if len(parts) > 1 and _GRAIN.fullmatch(parts[-1]) else ""
-    return parts, str(grain or values.get("grain") or suffix).lower()
+    return parts, str(grain or own_grain or suffix).lower()
 
 
 def _find(
@@ -64,7 +57,7 @@ def _find(
     *links, name = parts
     model = source.model
     has_item = name in source.dimension_fields or name in source.entity_fields
-    if not (links and model):
+    if not links:
         return [((), source)] if has_item else []
     own = {entity.name.lower() for entity in model.entities if entity.type != "foreign"}
     if has_item and len(links) == 1 and links[0] in (*own, (model.primary_entity or "").lower()):

@@ -2,12 +2,12 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from dagster_malloy.dbt_import.project import Note, Topic
+from dagster_malloy.dbt_import.project import Note
 from dagster_malloy.dbt_import.semantics.keys import Reference
 from dagster_malloy.dbt_import.semantics.sources import Join, Source
-from dagster_malloy.dbt_import.semantics.values import UntranslatableError, Value
+from dagster_malloy.dbt_import.semantics.values import UntranslatableError, Value, attempt
 
 MAX_SOURCES = 50
 """The most sources that one join brings in. Malloy copies a source for each path to it."""
@@ -30,35 +30,30 @@ def _add(source: Source, target: Source, pairs: list[tuple[Value, Value]], name:
     return source.joins[-1]
 
 
-def join_entities(sources: Sequence[Source]) -> Iterator[Note]:
+def join_entities(sources: Sequence[Source], notes: list[Note]) -> None:
     """Join each semantic model to the others in which one of its entities has one row."""
     owners = defaultdict(list)
     for source in sources:
-        for entity in source.model.entities if source.model else ():
+        for entity in source.model.entities:
             if entity.type != "foreign" and entity.name.lower() in source.entity_fields:
-                owners[entity.name.lower()].append((source, source.model, entity))
+                owners[entity.name.lower()].append((source, entity))
     for source in sources:
         for name, key in source.entity_fields.items():
-            for target, model, entity in owners[name]:
-                if target is source or not (model and source.model):
-                    continue
-                try:
-                    if entity.type == "natural" or model.keeps_versions:
+            for target, entity in (owner for owner in owners[name] if owner[0] is not source):
+                with attempt(notes, f"{source.model.name}.{name}"):
+                    if entity.type == "natural" or target.model.keeps_versions:
                         raise UntranslatableError(
                             f"It is not joined to `{target.name}`, whose rows are each valid for "
                             "a period. Which one matches depends on the query."
                         )
                     pairs = [(key, target.entity_fields[name]), *_partitions(source, target)]
-                    join = _add(source, target, pairs, name)
-                    join.entities.add(name)
-                except UntranslatableError as error:
-                    yield Note(Topic.METRICS, f"{source.model.name}.{name}", str(error))
+                    _add(source, target, pairs, name).entities.add(name)
 
 
 def _partitions(source: Source, target: Source) -> list[tuple[Value, Value]]:
     """MetricFlow also joins on the partition dimensions that both sides have."""
     ours, theirs = (
-        {d.name.lower() for d in side.model.dimensions if d.is_partition} if side.model else set()
+        {d.name.lower() for d in side.model.dimensions if d.is_partition}
         for side in (source, target)
     )
     shared = sorted(ours & theirs)
@@ -68,11 +63,14 @@ def _partitions(source: Source, target: Source) -> list[tuple[Value, Value]]:
 
 
 def join_references(
-    source: Source, references: Iterable[Reference], by_table: Mapping[str, Source]
-) -> Iterator[Note]:
+    source: Source,
+    references: Iterable[Reference],
+    by_table: Mapping[str, Source],
+    notes: list[Note],
+) -> None:
     """Join a source to the tables that it refers to, where only one row can match."""
     for reference in references:
-        try:
+        with attempt(notes, f"{source.name}.{', '.join(reference.columns)}"):
             if not (target := by_table.get(reference.parent)):
                 raise UntranslatableError(
                     "It is not joined, since the table that it refers to has no key that dbt "
@@ -89,8 +87,6 @@ def join_references(
                 )
             name = ours[0].path[0] if len(ours) == 1 else target.name
             _add(source, target, list(zip(ours, theirs, strict=True)), name)
-        except UntranslatableError as error:
-            yield Note(Topic.METRICS, f"{source.name}.{', '.join(reference.columns)}", str(error))
 
 
 def limit_joins(sources: Sequence[Source]) -> None:

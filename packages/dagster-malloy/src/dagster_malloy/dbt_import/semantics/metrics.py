@@ -1,9 +1,11 @@
 """dbt's metrics, as measures of the source that they aggregate."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 
+from msgspec.structs import replace
 from sqlglot import exp
 
 from dagster_malloy.dbt_import.project import Note, Topic
@@ -18,7 +20,7 @@ from dagster_malloy.dbt_import.semantics.specs import (
     SemanticModel,
     templates,
 )
-from dagster_malloy.dbt_import.semantics.values import UntranslatableError, Value
+from dagster_malloy.dbt_import.semantics.values import UntranslatableError, Value, attempt
 from malloy_core.errors import ConfigError
 
 _OTHER_TYPES = {
@@ -39,14 +41,14 @@ class Placed:
 
 
 def place(
-    metrics: Sequence[Metric], models: Sequence[SemanticModel]
-) -> tuple[dict[str, Placed], list[Note]]:
-    """Return the metrics that are of one semantic model, each after those that it reads."""
+    metrics: Sequence[Metric], models: Sequence[SemanticModel], notes: list[Note]
+) -> dict[str, list[Placed]]:
+    """Return the metrics of each semantic model, each after those that it reads."""
     by_name = {metric.name: metric for metric in metrics}
     measures = {measure.name: (model, measure) for model in models for measure in model.measures}
     named_models = {model.name: model for model in models}
     placed: dict[str, Placed] = {}
-    notes = []
+    by_model = defaultdict(list)
     reads = {metric.name: [input.name for input in metric.inputs] for metric in metrics}
     try:
         order = [name for name in TopologicalSorter(reads).static_order() if name in by_name]
@@ -54,14 +56,13 @@ def place(
         raise ConfigError(f"dbt's metrics read each other: {', '.join(error.args[1])}.") from None
     for name in order:
         metric = by_name[name]
-        try:
+        with attempt(notes, name):
             if metric.type == "simple":
                 placed[name] = Placed(metric, *_measure_of(metric, measures, named_models))
             else:
                 placed[name] = Placed(metric, _model_of(metric, placed))
-        except UntranslatableError as error:
-            notes.append(Note(Topic.METRICS, name, str(error)))
-    return placed, notes
+            by_model[placed[name].model.name].append(placed[name])
+    return by_model
 
 
 def _measure_of(
@@ -73,13 +74,8 @@ def _measure_of(
     if params.measure and params.measure.name in measures:
         return measures[params.measure.name]
     if (own := params.metric_aggregation_params) and own.semantic_model in models:
-        return models[own.semantic_model], Measure(
-            name=metric.name,
-            agg=own.agg,
-            expr=own.expr or params.expr,
-            agg_time_dimension=own.agg_time_dimension,
-            non_additive_dimension=own.non_additive_dimension,
-        )
+        measure = replace(own, name=metric.name, expr=own.expr or params.expr)
+        return models[own.semantic_model], measure
     raise UntranslatableError("Its semantic model was not translated.")
 
 
@@ -130,38 +126,33 @@ def _input_of(metric: Metric) -> Input:
 class Measures:
     """Adds a semantic model's metrics and measures to its source, under their own names."""
 
-    def __init__(self, source: Source, model: SemanticModel, placed: Sequence[Placed]) -> None:
-        self._source, self._model = source, model
+    def __init__(self, source: Source, placed: Sequence[Placed]) -> None:
+        self._source, self._model = source, source.model
         self._placed = {each.metric.name: each for each in placed}
         self._fields: dict[tuple[str, tuple[str, ...]], Value] = {}
         """By metric, and by the filters that its reader adds."""
 
-    def add(self) -> Iterator[Note]:
+    def add(self, notes: list[Note]) -> None:
         source = self._source
         for name, each in self._placed.items():
-            try:
+            with attempt(notes, name):
                 value = self._value(each, (), bool(each.metric.time_granularity))
-            except UntranslatableError as error:
-                yield Note(Topic.METRICS, name, str(error))
-                continue
-            source.measures[name] = Definition(value.text, each.metric)
-            self._fields[name, ()] = value.named(name)
-            if _input_of(each.metric).join_to_timespine:
-                why = "It is not joined to the time spine, so a period with no rows is left out."
-                yield Note(Topic.DIFFERENT, name, why)
-            is_quotient = each.metric.type == "derived" and " / " in value.text
-            if source.dialect == "trino" and (is_quotient or ".avg()" in value.text):
-                why = "A quotient or an average of decimals is not rounded to their places."
-                yield Note(Topic.DIFFERENT, name, why)
+                source.measures[name] = Definition(value.text, each.metric)
+                self._fields[name, ()] = value.named(name)
+                if _input_of(each.metric).join_to_timespine:
+                    why = (
+                        "It is not joined to the time spine, so a period with no rows is left out."
+                    )
+                    notes.append(Note(Topic.DIFFERENT, name, why))
+                is_quotient = each.metric.type == "derived" and " / " in value.text
+                if source.dialect == "trino" and (is_quotient or ".avg()" in value.text):
+                    why = "A quotient or an average of decimals is not rounded to their places."
+                    notes.append(Note(Topic.DIFFERENT, name, why))
         for measure in spare_measures(self._model, list(self._placed.values())):
-            try:
-                value = aggregate(source, measure, (), None)
-            except UntranslatableError as error:
-                yield Note(Topic.METRICS, f"{self._model.name}.{measure.name}", str(error))
-                continue
-            name = measure.name
-            name = source.names.take(f"{name}_unfiltered") if name in self._placed else name
-            source.measures[name] = Definition(value.text, measure)
+            with attempt(notes, f"{self._model.name}.{measure.name}"):
+                value, name = aggregate(source, measure, (), None), measure.name
+                name = source.names.take(f"{name}_unfiltered") if name in self._placed else name
+                source.measures[name] = Definition(value.text, measure)
 
     def _value(self, placed: Placed, outer: tuple[str, ...], needs_grain: bool) -> Value:
         source, metric = self._source, placed.metric

@@ -41,7 +41,8 @@ class Source:
     name: str
     table: Table
     dialect: str
-    model: SemanticModel | None
+    model: SemanticModel
+    """An empty one, for a table that has none."""
     names: Names = field(default_factory=Names)
     columns: dict[str, Value] = field(default_factory=dict)
     """By the database's name. A column's field has another if a metric or dimension has that."""

@@ -16,6 +16,7 @@ class Entry(Struct, frozen=True, kw_only=True):
     name: str
     description: str | None = None
     label: str | None = None
+    config: Config | None = None
 
 
 class WhereFilter(Struct, frozen=True):
@@ -93,14 +94,11 @@ class Input(Struct, frozen=True):
     offset_to_grain: str | None = None
 
 
-class Aggregation(Struct, frozen=True):
+class Aggregation(Measure, frozen=True, kw_only=True):
     """What a simple metric has in place of a measure, from dbt 1.11 on."""
 
     semantic_model: str
-    agg: str
-    expr: str | None = None
-    agg_time_dimension: str | None = None
-    non_additive_dimension: Entry | None = None
+    name: str = ""
 
 
 class MetricParams(Struct, frozen=True):
@@ -141,10 +139,6 @@ class SavedQuery(Entry, frozen=True):
     exports: list[Entry] = []
 
 
-class _Switch(Struct):
-    config: Config = Config()
-
-
 _E = TypeVar("_E", bound=Entry)
 
 
@@ -153,8 +147,7 @@ def decoded(entries: Mapping[str, Raw], kind: type[_E]) -> list[_E]:
     found = []
     for id, raw in sorted(entries.items()):
         try:
-            if msgspec.json.decode(raw, type=_Switch).config.enabled is not False:
-                found.append(msgspec.json.decode(raw, type=kind))
+            found.append(msgspec.json.decode(raw, type=kind))
         except msgspec.ValidationError as error:
             raise ConfigError(f"{id} does not fit the schema of a manifest: {error}.") from None
-    return found
+    return [entry for entry in found if not entry.config or entry.config.enabled is not False]

@@ -31,13 +31,8 @@ def malloy_sources(project: DbtProject) -> Output:
             models[id].append(model)
         else:
             notes.append(Note(Topic.METRICS, model.name, _NO_TABLE))
-    placed, unplaced = metrics.place(
-        specs.decoded(manifest.metrics, specs.Metric), [m for each in models.values() for m in each]
-    )
-    notes += unplaced
-    by_model: dict[str, list[Placed]] = defaultdict(list)
-    for each in placed.values():
-        by_model[each.model.name].append(each)
+    every_model = [model for each in models.values() for model in each]
+    by_model = metrics.place(specs.decoded(manifest.metrics, specs.Metric), every_model, notes)
 
     names, sources, by_table = Names([project.connection]), [], dict[str, Source]()
     for id in _wanted(project, asserted, models):
@@ -45,29 +40,27 @@ def malloy_sources(project: DbtProject) -> Output:
         if not _is_built(table):
             notes.append(Note(Topic.METRICS, table.name, _NO_TABLE))
             continue
-        each_model: Sequence[SemanticModel | None] = models.get(id) or [None]
-        for own in each_model:
-            name = own.name if own and len(each_model) > 1 else table.name
+        for own in models.get(id) or [SemanticModel(name="")]:
+            name = own.name if len(models[id]) > 1 else table.name
             source = Source(_source_name(name, names), table, dialect_of(project.connection), own)
-            notes += _add_fields(source, asserted[id], by_model[own.name] if own else [])
+            _add_fields(source, asserted[id], by_model[own.name], notes)
             sources.append(source)
             by_table.setdefault(id, source)
 
-    notes += joins.join_entities(sources)
+    joins.join_entities(sources, notes)
     for source in sources:
         references = asserted[source.table.node.unique_id].references
-        notes += joins.join_references(source, references, by_table)
+        joins.join_references(source, references, by_table, notes)
     joins.limit_joins(sources)
 
     homes: dict[str, Source] = {}
     for source in sources:
-        if source.model:
-            own_metrics = by_model[source.model.name]
-            notes += metrics.Measures(source, source.model, own_metrics).add()
-            homes |= {
-                m.metric.name: source for m in own_metrics if m.metric.name in source.measures
-            }
-    notes += add_views(specs.decoded(manifest.saved_queries, specs.SavedQuery), homes)
+        placed = by_model[source.model.name]
+        metrics.Measures(source, placed).add(notes)
+        homes |= {
+            each.metric.name: source for each in placed if each.metric.name in source.measures
+        }
+    add_views(specs.decoded(manifest.saved_queries, specs.SavedQuery), homes, notes)
     return Output(Files(sources, project.connection, names).texts(), list(dict.fromkeys(notes)))
 
 
@@ -97,16 +90,14 @@ def _source_name(name: str, names: Names) -> str:
     return names.take(*([] if is_built_in(name) else [name]), f"{name}_source")
 
 
-def _add_fields(source: Source, asserted: Asserted, placed: Sequence[Placed]) -> list[Note]:
+def _add_fields(
+    source: Source, asserted: Asserted, placed: Sequence[Placed], notes: list[Note]
+) -> None:
     """dbt's metrics, measures and dimensions keep their names, and columns make way for them."""
-    if not (model := source.model):
-        source.add_columns(asserted, ())
-        return []
+    model = source.model
     measures = [each.metric.name for each in placed]
     measures += [measure.name for measure in metrics.spare_measures(model, placed)]
-    computed = dimensions.computed_dimensions(model, source.table, source.dialect)
-    source.add_columns(asserted, [*measures, *computed])
-    notes = list(dimensions.add_dimensions(source, model, measures))
+    source.add_columns(asserted, [*measures, *dimensions.computed_dimensions(source)])
+    dimensions.add_dimensions(source, measures, notes)
     aggregated = [*model.measures, *(each.measure for each in placed if each.measure)]
     dimensions.add_metric_time(source, [model.time_of(measure) for measure in aggregated])
-    return notes

@@ -1,8 +1,11 @@
 """Malloy expressions with their types, so that only what compiles is written."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
+from dagster_malloy.dbt_import.project import Note, Topic
 from dagster_malloy.engine.export.table_queries import malloy_string
 from malloy_core.vocabulary import identifier
 
@@ -13,6 +16,15 @@ _GRAINS = ("second", "minute", "hour", "day", "week", "month", "quarter", "year"
 
 class UntranslatableError(Exception):
     """Malloy cannot be made to mean the same. The message says why, for IMPORT.md."""
+
+
+@contextmanager
+def attempt(notes: list[Note], subject: str) -> Iterator[None]:
+    """Leave a block at an `UntranslatableError`, and make that a note."""
+    try:
+        yield
+    except UntranslatableError as error:
+        notes.append(Note(Topic.METRICS, subject, str(error)))
 
 
 class Binding(IntEnum):

@@ -1,6 +1,6 @@
 """dbt's saved queries, as views of the source that has their metrics."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
 from dagster_malloy.dbt_import.names import Names
 from dagster_malloy.dbt_import.project import Note, Topic
@@ -8,26 +8,25 @@ from dagster_malloy.dbt_import.semantics import filters
 from dagster_malloy.dbt_import.semantics.dimensions import METRIC_TIME
 from dagster_malloy.dbt_import.semantics.sources import Definition, Source
 from dagster_malloy.dbt_import.semantics.specs import SavedQuery, templates
-from dagster_malloy.dbt_import.semantics.values import UntranslatableError
+from dagster_malloy.dbt_import.semantics.values import UntranslatableError, attempt
 from malloy_core.vocabulary import identifier
 
 
-def add_views(queries: Iterable[SavedQuery], homes: Mapping[str, Source]) -> Iterator[Note]:
+def add_views(
+    queries: Iterable[SavedQuery], homes: Mapping[str, Source], notes: list[Note]
+) -> None:
     """`homes` has the source of each metric that was translated."""
     for query in queries:
-        try:
+        with attempt(notes, query.name):
             source, text = _view(query, homes)
-        except UntranslatableError as error:
-            yield Note(Topic.METRICS, query.name, str(error))
-            continue
-        name = source.names.take(query.name, f"{query.name}_view")
-        source.views[name] = Definition(text, query)
-        if query.exports:
-            why = (
-                "The saved query is a view of its source, and is not exported. To store it, tag "
-                "the view `#(dagster) materialize=table`."
-            )
-            yield Note(Topic.DIFFERENT, query.name, why)
+            name = source.names.take(query.name, f"{query.name}_view")
+            source.views[name] = Definition(text, query)
+            if query.exports:
+                why = (
+                    "The saved query is a view of its source, and is not exported. To store it, "
+                    "tag the view `#(dagster) materialize=table`."
+                )
+                notes.append(Note(Topic.DIFFERENT, query.name, why))
 
 
 def _view(query: SavedQuery, homes: Mapping[str, Source]) -> tuple[Source, str]:

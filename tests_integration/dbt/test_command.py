@@ -206,6 +206,39 @@ def test_a_frozen_value_needs_a_review_however_it_was_reached(project):
     assert reviewed == {"dated", "clock", "by_get", "by_alias", "e", "inlined", "schema", "db", "passed", "tagged"}  # fmt: skip
 
 
+def test_a_name_from_an_environment_variable_is_listed_as_fixed(project):
+    def variable(name):
+        return f"{{{{ env_var('{name}', 'main') }}}}"
+
+    def listed(**sections):
+        report = " ".join(project.files(**sections)["IMPORT.md"].split())
+        return dict(re.findall(r"came from (.*?), and no longer.*? - ((?:`\w+`(?:, )?)+)", report))
+
+    project.file("dbt_project.yml", f'name: shop\nvars:\n  raw: "{variable("RAW")}"\n')
+    sources = [{"name": "raw", "schema": "{{ var('raw') }}", "tables": [{"name": "orders"}]}]
+    models = [{"name": "in_yaml", "config": {"alias": variable("ALIAS")}}]
+    models += [{"name": "old", "versions": [{"v": 1, "config": {"alias": variable("OLD")}}]}]
+    project.file("models/all.yml", json.dumps({"sources": sources, "models": models}))
+    project.add("source", "orders", original_file_path="models/all.yml")
+    project.add("model", "plain", ORDERS)
+    project.add("model", "in_project", ORDERS, unrendered_config={"schema": variable("MARTS")})
+    project.add("model", "in_yaml", ORDERS, patch_path="shop://models/all.yml")
+    project.add("model", "old", ORDERS, version=1, patch_path="shop://models/all.yml")
+    config = "{{ config(database=env_var('DB'), tags=[env_var('TAG')]) }}"
+    project.add("model", "in_sql", config + ORDERS)
+    assert listed() == {
+        "`env_var('RAW')`": "`raw_orders`",
+        "`env_var('MARTS')`": "`in_project`",
+        "`env_var('ALIAS')`": "`in_yaml`",
+        "`env_var('OLD')`": "`old_v1`",
+        "`env_var('DB')`": "`in_sql`",
+    }
+    id = "macro.shop.generate_schema_name"
+    macro = {"unique_id": id, "name": "generate_schema_name", "package_name": "shop"}
+    found = listed(macros={id: macro | {"macro_sql": variable("PR")}})
+    assert (found["`env_var('PR')`"], found["`env_var('RAW')`"]) == ("`plain`", "`raw_orders`")
+
+
 @pytest.mark.parametrize(
     ("url", "public"),
     [

@@ -1,6 +1,7 @@
 """An import on each database, from a manifest in the spelling of that database's dbt adapter."""
 
 import dagster as dg
+import pytest
 
 from dagster_malloy import MalloyResource, load_malloy_assets
 from dagster_malloy.dbt_import.destination import Destination
@@ -12,6 +13,20 @@ from tests_integration.dbt.projects import Project
 
 LATEST = "{% if is_incremental() %} where id > (select max(id) from {{ this }}) {% endif %}"
 AT_MOST = "select {column_name} from {model} where {column_name} > {most}"
+
+
+@pytest.mark.databases("postgres")
+def test_a_column_is_named_as_in_sql_where_two_differ_only_in_case(database, tmp_path):
+    select = 'select 1 as id, 2 as "ID"'
+    database.sql(f"CREATE TABLE {database.table('twins')} AS {select}")
+    project = Project(tmp_path, "postgres", database.adapter().default_database(), database.schema)
+    columns = {"ID": {"name": "ID", "quote": True, "description": "Theirs."}}
+    project.add("model", "twins", select, columns=columns)
+    project.test("not_null", "twins", "ID", "select * from {model} where {column_name} is null")
+    destination = Destination("postgres", database.resource, Config(), {})
+    imported = import_project(DbtFolder(project.write()), destination, tmp_path / "new", (), True)
+    assert "not_null=[id]" in imported.files["models/twins.sql"]
+    assert 'descriptions { ID="Theirs." }' in imported.files["models/twins.sql"]
 
 
 def test_an_import_adopts_and_continues_the_tables(database, tmp_path):

@@ -14,7 +14,7 @@ from dagster_malloy.dbt_import.folder import DbtFolder
 from dagster_malloy.dbt_import.jinja import Templates
 from dagster_malloy.dbt_import.placement import Defaults, placement
 from dagster_malloy.dbt_import.project import DbtProject, Note, Output
-from dagster_malloy.dbt_import.report import REPORT, left_behind, report
+from dagster_malloy.dbt_import.report import REPORT, fixed_names, left_behind, report
 from dagster_malloy.dbt_import.secrets import without_secrets
 from dagster_malloy.dbt_import.seeds import add_seed
 from dagster_malloy.dbt_import.semantics.translation import malloy_sources
@@ -81,7 +81,7 @@ def import_project(
         models.add_descriptions(context.tables[id], draft)
         draft.finish(context)
         notes += draft.notes
-    notes += left_behind(context)
+    notes += [*left_behind(context), *fixed_names(context)]
     files: dict[str, str | bytes] = {}
     parts = [Output(moving.files(drafts)), checks, translate_sources(context, sources)]
     for part in *parts, unit_tests, malloy_sources(context):

@@ -23,6 +23,10 @@ _SCHEMA = {"target.schema", "target.dataset"}
 _DATABASE = {"target.database", "target.dbname", "target.catalog", "target.project"}
 _PLACE = re.compile(r"config:\w*(schema|database)|get_relation:.*")
 """The arguments that only say where a table is, such as a snapshot's `target_schema`."""
+_NAMING = re.compile(r"(?:target_)?(?:database|schema)|alias|identifier")
+"""The settings that a table's own name is made from."""
+_NAMING_MACROS = "{{ generate_database_name, generate_schema_name, generate_alias_name }}"
+_NAMING_ARGUMENTS = re.compile(f"config:(?:{_NAMING.pattern})")
 _OPAQUE = {*_COLUMN_LISTS, *_LOOKUPS, "is_incremental"}
 """dbt's own macros whose queries read only the catalog."""
 _ANY_VARIABLE = "*"
@@ -36,11 +40,17 @@ class Reach:
     words: frozenset[str] = frozenset()
     """Each name, and each pair of names with a dot between."""
     variables: frozenset[str] = frozenset()
+    environment: frozenset[str] = frozenset()
+    """The names that it gives to `env_var`, where they are literal."""
     macros: frozenset[str] = frozenset()
     """For one template, the ids of the macros that dbt lists as called by it."""
 
     def __or__(self, other: "Reach") -> "Reach":
-        return Reach(self.words | other.words, self.variables | other.variables)
+        return Reach(
+            self.words | other.words,
+            self.variables | other.variables,
+            self.environment | other.environment,
+        )
 
     @property
     def secret(self) -> str:
@@ -92,18 +102,19 @@ class Reach:
 
 
 @cache
-def words_of(template: str) -> Reach:
-    """Return what one template names itself, outside its comments and its SQL."""
+def words_of(template: str, arguments: re.Pattern[str] | None = None) -> Reach:
+    """Return what one template names, outside its comments and its SQL, or in some `arguments`."""
     try:
         lexed = _LEXER.lex(template)
         tokens = [(kind, text) for _, kind, text in lexed if kind in ("name", "string", "operator")]
     except TemplateSyntaxError:  # Such as a description with a stray brace.
         return Reach(frozenset(re.findall(r"\w+", template)))
-    words, variables = set(), set()
+    words, variables, environment = set(), set(), set()
     texts = [text for _, text in tokens] + [""] * 4
     aliases: dict[str, str] = {}
-    in_places = set(_in_places(texts))
-    for index, (kind, text) in enumerate(tokens):
+    in_places = set(_within(texts, _PLACE))
+    wanted = set(_within(texts, arguments)) if arguments else range(len(tokens))
+    for index, (kind, text) in (each for each in enumerate(tokens) if each[0] in wanted):
         first, second, third, fourth = texts[index + 1 : index + 5]
         if kind == "string" and re.search(r"env_var(\(|.$)", text):
             words.add("env_var")
@@ -116,16 +127,18 @@ def words_of(template: str) -> Reach:
                 pair = f"{aliases.get(text, text)}.{member.strip(chr(34) + chr(39))}"
                 if not (index in in_places and pair in _SCHEMA | _DATABASE):
                     words.add(pair)
+            is_literal = second.startswith(("'", '"')) and third in ",)"
             if text == "var" and first == "(":
-                is_literal = second.startswith(("'", '"')) and third in ",)"
                 variables.add(second[1:-1] if is_literal else _ANY_VARIABLE)
+            if text == "env_var" and first == "(" and is_literal:
+                environment.add(second[1:-1])
     if "modules.datetime" in words and words & _NOW:  # It may be called under another name.
         words.add("datetime.now")
-    return Reach(frozenset(words), frozenset(variables))
+    return Reach(frozenset(words), frozenset(variables), frozenset(environment))
 
 
-def _in_places(texts: list[str]) -> Iterator[int]:
-    """Yield the index of each token that is within one of the arguments of `_PLACE`."""
+def _within(texts: list[str], arguments: re.Pattern[str]) -> Iterator[int]:
+    """Yield the index of each token that is within some arguments, given as `function:keyword`."""
     calls: list[str] = []  # For each open parenthesis, `function:keyword`.
     for index, text in enumerate(texts):
         if text == "(":
@@ -134,7 +147,7 @@ def _in_places(texts: list[str]) -> Iterator[int]:
             calls.pop()
         elif calls and text == "=":
             calls[-1] = f"{calls[-1].partition(':')[0]}:{texts[index - 1]}"
-        elif any(map(_PLACE.fullmatch, calls)):
+        elif any(map(arguments.fullmatch, calls)):
             yield index
 
 
@@ -177,6 +190,17 @@ class Templates:
         in_hooks = words_of(hooks).words - words_of(templates[0]).words
         called = (id for id in node.depends_on.macros if id.rpartition(".")[2] not in in_hooks)
         return self._from([*map(words_of, templates), *map(self._of_macro, called)])
+
+    def of_name(self, node: Node, declarations: list[dict[str, Any]]) -> Reach:
+        """Return what went into the database, schema and name of a node's table."""
+        versions = (each for entry in declarations for each in entry.get("versions") or ())
+        entries = declarations + [each for each in versions if each.get("v") == node.version]
+        given = [node.unrendered_config, *entries, *(entry.get("config") for entry in entries)]
+        settings = (pair for each in given if isinstance(each, dict) for pair in each.items())
+        values = [value for name, value in settings if _NAMING.fullmatch(str(name))]
+        values += [] if node.source_name else [_NAMING_MACROS]
+        in_sql = words_of(node.raw_code or "", _NAMING_ARGUMENTS)
+        return self._from([in_sql, *_templates_in(values)])
 
     def of_value(self, value: Any) -> Reach:
         """Return what the texts in a value from YAML reach."""

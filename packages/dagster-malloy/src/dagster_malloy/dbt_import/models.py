@@ -47,9 +47,9 @@ def add_frozen(context: Context, node: Node, draft: Draft) -> None:
     for name, id in ephemeral_names(node).items():
         reach |= context.reaches.get(id, Reach()) if name in draft.sql else Reach()
     for table in (t for t in context.inputs_of(node) if t.node.resource_type == "source"):
-        declared = context.folder.declarations(table.node)
-        place = [entry.get(key) for entry in declared for key in ("schema", "identifier")]
-        if context.templates.of_value(place).reads_clock:
+        if context.templates.of_name(
+            table.node, context.folder.declarations(table.node)
+        ).reads_clock:
             draft.reviews.append(f"reads `{table.path}`, whose name dbt took from the clock")
     if sources := reach.frozen_values:
         draft.reviews.append(

@@ -88,6 +88,19 @@ def left_behind(project: DbtProject) -> Iterator[Note]:
             yield Note(Topic.LEFT_OUT, macro.name, "A Jinja macro. What it wrote is in the SQL.")
 
 
+def fixed_names(context: Context) -> Iterator[Note]:
+    """Yield a note for each table whose name came from `env_var`. A model cannot read one."""
+    for table in (table for table in context.tables.values() if table.path):
+        reach = context.templates.of_name(table.node, context.folder.declarations(table.node))
+        if "env_var" in reach.words:
+            calls = " and ".join(_code(f"env_var('{name}')") for name in sorted(reach.environment))
+            text = (
+                f"Its database, schema or name came from {calls or '`env_var`'}, and no longer "
+                "follows the environment. For another value, compile with it and import again."
+            )
+            yield Note(Topic.FIXED, table.name, text)
+
+
 def moved(project: DbtProject) -> str:
     """Count what the new project builds, as in "3 models and 1 seed"."""
     kinds = Counter(table.node.resource_type for table in project.tables.values() if table.is_ours)

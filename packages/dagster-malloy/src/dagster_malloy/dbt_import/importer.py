@@ -47,9 +47,8 @@ class _Models:
     schema: str | None
 
     def inputs(self, id: str) -> list[str]:
-        return [
-            each for each in self.context.tables[id].node.depends_on.nodes if each in self.drafts
-        ]
+        read = self.context.tables[id].node.depends_on.nodes
+        return [each for each in read if each in self.drafts]
 
     def files(self, ids: Iterable[str]) -> dict[str, str | bytes]:
         files: dict[str, str | bytes] = {}

@@ -95,9 +95,8 @@ def merge_of(context: Context, table: Table) -> Merge:
     key = named if named and not _repeats(context, table, named) else []
     try:
         start = _start(context, table, strategy)
-        if start and context.has_rows(
-            table, f"WHERE {context.adapter.quote(start.column)} IS NULL"
-        ):
+        watermark = start and context.adapter.quote(start.column)
+        if start and context.has_rows(table, f"WHERE {watermark} IS NULL"):
             raise _UnclearError(f"its watermark `{start.column}` is null in some rows")
         # Such a key only says which periods to replace, as a watermark does.
         by_period = (

@@ -134,17 +134,22 @@ class Freshness(Struct, frozen=True):
     filter: str | None = None
 
 
-class Node(Struct, frozen=True):
+class Declared(Struct, frozen=True):
+    """Anything that a file of a dbt package declares."""
+
+    name: str
+    package_name: str
+    original_file_path: str
+    """The file, from its package's root."""
+
+
+class Node(Declared, frozen=True):
     """A model, seed, snapshot, test, source, analysis, hook (`operation`) or function."""
 
     unique_id: str
     resource_type: str
-    name: str
-    package_name: str
     path: str
     """The file, from the folder of its kind, such as `models`."""
-    original_file_path: str
-    """The file, from its package's root."""
     fqn: list[str] = []
     database: str | None = None
     schema: str | None = None
@@ -207,10 +212,7 @@ class Owner(Struct, frozen=True):
     email: Names = None
 
 
-class Group(Struct, frozen=True):
-    name: str
-    package_name: str
-    original_file_path: str
+class Group(Declared, frozen=True):
     owner: Owner = Owner()
 
 
@@ -223,10 +225,7 @@ class Fixture(Struct, frozen=True):
     rows: str | list[dict[str, Any]] | None = None
 
 
-class UnitTest(Struct, frozen=True):
-    name: str
-    package_name: str
-    original_file_path: str
+class UnitTest(Declared, frozen=True):
     given: list[Fixture]
     expect: Fixture
     description: str | None = None

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from dagster_malloy.dbt_import.folder import TESTS, DbtFolder
 from dagster_malloy.dbt_import.jinja import Reach, Templates
-from dagster_malloy.dbt_import.manifest import Config, Manifest, Node, Owner
+from dagster_malloy.dbt_import.manifest import Config, Declared, Manifest, Node, Owner
 from dagster_malloy.dbt_import.project import Note, Topic
 from malloy_core.redaction import redact
 
@@ -21,12 +21,6 @@ _PLACES = ("database", "schema", "alias", "identifier", "enabled", "materialized
 _WRITTEN = {*Config.__struct_fields__, "tags", "group"} - {*_PLACES, "sql_header"}
 _HIDDEN = re.compile(r"\*\*\*@|=\*\*\*")
 _NAMED_SECTIONS = ("semantic_models", "metrics", "saved_queries", "unit_tests")
-
-
-class _Entry(msgspec.Struct):
-    name: str
-    package_name: str
-    original_file_path: str
 
 
 def without_secrets(
@@ -62,7 +56,7 @@ def without_secrets(
 
     def is_clean(section: str, entry: Any) -> bool:
         if isinstance(entry, msgspec.Raw):
-            entry = msgspec.json.decode(entry, type=_Entry)
+            entry = msgspec.json.decode(entry, type=Declared)
         written = folder.entries(entry.package_name, entry.original_file_path, section, entry.name)
         if found := templates.of_value(written).secret:
             text = f"It reaches `{found}`, whose value may be a secret."

@@ -34,11 +34,9 @@ def rule_of(context: Context, test: Node, table: Table, never_null: set[str]) ->
     """Return the tag that fails for the same data as a test, if there is one."""
     if not (generic := test.test_metadata) or not (package := _PACKAGES.get(generic.name)):
         return None
-    owners, prefixes = (
-        (context.manifest.metadata.project_name, test.package_name),
-        ("", "default__"),
-    )
-    own = {f"macro.{owner}.{p}test_{generic.name}" for owner in owners for p in prefixes}
+    owners = context.manifest.metadata.project_name, test.package_name
+    names = f"test_{generic.name}", f"default__test_{generic.name}"
+    own = {f"macro.{owner}.{name}" for owner in owners for name in names}
     if generic.namespace not in (None, package) or own & context.manifest.macros.keys():
         return None  # The project has a test of its own under that name.
     given = {name: value for name, value in generic.kwargs.items() if name != "model"}

@@ -64,9 +64,8 @@ class Files:
         files: dict[str, str | bytes] = {}
         for source in self._sources:
             table, fields = self._table(source), self._fields(source)
-            notes = _notes(
-                source.model.description or source.table.node.description, source.model.label
-            )
+            model = source.model
+            notes = _notes(model.description or source.table.node.description, model.label)
             imports = [
                 (self._target(join), join.target)
                 for join in source.joins

@@ -8,8 +8,8 @@ from dagster_malloy.dbt_import.checks.files import fails_for_any_row, only_warns
 from dagster_malloy.dbt_import.manifest import Node
 from dagster_malloy.dbt_import.project import DbtProject, Note, Topic
 
-_KEY_TESTS = {(None, "unique"), ("dbt_utils", "unique_combination_of_columns")}
-_REFERENCE_TESTS = {(None, "relationships"), ("dbt_utils", "relationships_where")}
+_KEY_TESTS = {("dbt", "unique"), ("dbt_utils", "unique_combination_of_columns")}
+_REFERENCE_TESTS = {("dbt", "relationships"), ("dbt_utils", "relationships_where")}
 
 
 @dataclass(frozen=True)
@@ -20,10 +20,6 @@ class Reference:
     parent_columns: tuple[str, ...]
 
 
-Fact = str | tuple[str, ...] | Reference
-"""A column that is never null, a key, or a reference."""
-
-
 @dataclass
 class Asserted:
     """The facts about one table. Columns are spelt as in dbt's YAML."""
@@ -32,14 +28,6 @@ class Asserted:
     """A declared primary key comes first."""
     not_null: set[str] = field(default_factory=set)
     references: list[Reference] = field(default_factory=list)
-
-    def add(self, fact: Fact) -> None:
-        if isinstance(fact, str):
-            self.not_null.add(fact)
-        elif isinstance(fact, Reference):
-            self.references.append(fact)
-        else:
-            self.keys.append(fact)
 
 
 def _is_strict(test: Node) -> bool:
@@ -58,37 +46,37 @@ def asserted_by(project: DbtProject) -> tuple[dict[str, Asserted], list[Note]]:
             _read_constraints(table.node, facts[id], relations)
     weak = []
     for test in project.manifest.of_type("test"):
-        subject = tested.node.unique_id if (tested := project.tested_by(test)) else ""
-        if subject and (fact := _fact_of(test, subject)):
+        if tested := project.tested_by(test):
+            subject = tested.node.unique_id
             if _is_strict(test):
-                facts[subject].add(fact)
-            elif test.attached_node and not isinstance(fact, str):
-                weak.append((test.name, subject, fact))
+                _read_test(test, subject, facts[subject])
+            elif test.attached_node:
+                _read_test(test, subject, missed := Asserted())
+                weak.append((test.name, facts[subject], missed))
     why = (
         "The test lets some rows through, by its `where`, severity or threshold, so Malloy is "
         "told of no key or join."
     )
     notes = [
         Note(Topic.METRICS, name, why)
-        for name, subject, fact in weak
-        if fact not in (*facts[subject].keys, *facts[subject].references)
+        for name, known, missed in weak
+        if {*missed.keys, *missed.references} - {*known.keys, *known.references}
     ]
     return facts, notes
 
 
-def _fact_of(test: Node, subject: str) -> Fact | None:
-    if not (metadata := test.test_metadata):
-        return None
-    arguments = metadata.kwargs
-    kind = (None if metadata.namespace == "dbt" else metadata.namespace, metadata.name)
-    column = str(arguments.get("column_name") or test.column_name or "")
+def _read_test(test: Node, subject: str, facts: Asserted) -> None:
+    namespace = test.test_metadata and test.test_metadata.namespace
+    kind = (namespace or "dbt", test.generic)
+    column = str(test.arguments.get("column_name") or test.column_name or "")
     if kind in _KEY_TESTS:
-        columns = arguments.get("combination_of_columns")
-        return tuple(map(str, columns)) if isinstance(columns, list) else (column,)
-    if kind in _REFERENCE_TESTS:
+        columns = test.arguments.get("combination_of_columns")
+        facts.keys.append(tuple(map(str, columns)) if isinstance(columns, list) else (column,))
+    elif kind in _REFERENCE_TESTS:
         parent = next((id for id in test.depends_on.nodes if id != subject), subject)
-        return Reference((column,), parent, (str(arguments.get("field")),))
-    return column if kind == (None, "not_null") else None
+        facts.references.append(Reference((column,), parent, (str(test.arguments.get("field")),)))
+    elif kind == ("dbt", "not_null"):
+        facts.not_null.add(column)
 
 
 def _read_constraints(node: Node, facts: Asserted, relations: dict[str, str]) -> None:

@@ -57,9 +57,7 @@ def malloy_sources(project: DbtProject) -> Output:
     for source in sources:
         placed = by_model[source.model.name]
         metrics.Measures(source, placed).add(notes)
-        homes |= {
-            each.metric.name: source for each in placed if each.metric.name in source.measures
-        }
+        homes |= {m.metric.name: source for m in placed if m.metric.name in source.measures}
     add_views(specs.decoded(manifest.saved_queries, specs.SavedQuery), homes, notes)
     return Output(Files(sources, project.connection, names).texts(), list(dict.fromkeys(notes)))
 

@@ -219,6 +219,19 @@ def test_it_does_not_know_the_new_columns_of_a_users_view(shop, on_shop, plan, f
 
 
 @pytest.mark.usefixtures("their_view")
+def test_a_column_that_a_star_takes_from_a_users_view_is_unknown_further_down(shop, on_shop, plan):
+    shop.write("""
+        query: a is duckdb.table('orders') -> { select: id, amount }
+        query: b is duckdb.table('their_view') -> { select: * }
+        query: c is b -> { select: amount }
+    """)
+    assert plan()["c"].startswith("unknown: it depends on the new columns of `a`")
+    assert plan("--assets", "a,c")["c"].startswith("refuse")
+    assert on_shop("validate")[0] == 0
+    assert on_shop("build")[0] == 0
+
+
+@pytest.mark.usefixtures("their_view")
 def test_behind_a_users_view_only_other_columns_leave_a_doubt(shop, on_shop, plan):
     shop.write(THROUGH_A_VIEW.replace("theirs -> { select: id", "theirs -> { select: nope"))
     assert plan()["b"].startswith("refuse")

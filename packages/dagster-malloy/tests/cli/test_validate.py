@@ -75,6 +75,15 @@ def test_sql_that_only_the_database_can_refuse_is_found(shop, on_shop):
     assert (code, 'm.malloy:7: "q"' in error, "no_such_function" in error) == (1, True, True)
 
 
+def test_a_fault_is_found_in_a_model_that_waits_for_a_missing_table(shop, on_shop):
+    shop.write("""
+        query: a is users -> { select: name }
+        #(dagster) deps=["m/a"]
+        query: b is users -> { select: nme }
+    """)
+    assert on_shop("validate")[0] == 1
+
+
 def test_assets_limits_it_to_them_and_what_is_upstream(shop, on_shop):
     shop.write(GIVENS + MODEL + "    query: bad is users -> { select: nme }")
     assert on_shop("validate", "--assets", "dates")[0] == 0

@@ -5,13 +5,12 @@ it compiles against that code, whether its table is missing, outdated or current
 """
 
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from msgspec import Struct
 
-from dagster_malloy.engine.building.hidden_columns import hidden_columns
+from dagster_malloy.engine.building.hidden_columns import hidden_upstream
 from dagster_malloy.engine.building.models import source_result
 from dagster_malloy.engine.building.strategies.choice import strategy_of
 from dagster_malloy.engine.building.wanted import build_of
@@ -129,10 +128,7 @@ class DryRun:
             attempt()
         except MalloyError as error:
             error.assets = error.assets or [label]
-            doubt = ""
-            with suppress(MalloyError):  # The first fault is the one to report.
-                doubt = "" if error.remedy else hidden_columns(self._real, self._foreseen, nodes)
-            if not doubt:
+            if error.remedy or not (doubt := hidden_upstream(self._real, self._foreseen, nodes)):
                 return [Failure(nodes[0], label, error)]
             self.unknown.append(f'"{label}" depends on {doubt}. Without them: {error}')
         return []

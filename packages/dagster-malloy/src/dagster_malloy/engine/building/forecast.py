@@ -6,7 +6,7 @@ Its readers are then decided on against the mark and the columns that the build 
 from msgspec import structs
 
 from dagster_malloy.engine.building.dry_run import Rehearsal, stand_ins
-from dagster_malloy.engine.building.hidden_columns import hidden_columns
+from dagster_malloy.engine.building.hidden_columns import hidden_from, hidden_upstream
 from dagster_malloy.engine.building.models import source_result
 from dagster_malloy.engine.building.wanted import Request, Wanted, read_stored, resolve
 from dagster_malloy.engine.context import Context
@@ -30,13 +30,14 @@ def forecast(
     """
     doubt = ""
     try:
-        doubt = hidden_columns(context.resolver, foreseen, [model.node])
+        doubt = hidden_from(context.resolver, foreseen, model)
         if model.target:
             return _table(context, resolve(context, model, request), foreseen, doubt)
         if model.role == "source":
             source_result(context, model)
     except MalloyError as error:
         error.assets = error.assets or [model.label]
+        doubt = doubt or hidden_upstream(context.resolver, foreseen, [model.node])
         if doubt and not error.remedy:
             return Decision("unknown", f"unknown: it depends on {doubt}. Without them: {error}")
         return Decision.refuse(error)

@@ -5,53 +5,76 @@ table, and so shows its old columns until the build has run.
 """
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from itertools import chain
 
 from dagster_malloy.engine.building.strategies.choice import strategy_of
 from dagster_malloy.engine.inputs import ModelRead
 from dagster_malloy.engine.models import Key, Model
 from dagster_malloy.engine.targets import Foreseen, Resolver
 from dagster_malloy_warehouses import Adapter
+from malloy_core.errors import MalloyError
 from malloy_core.project.graph import Node, in_order
 
 
-def hidden_columns(
+def hidden_from(resolver: Resolver, foreseen: Mapping[Key, Foreseen], model: Model) -> str:
+    """Name the tables that would get other columns, and that a model may read indirectly."""
+    graph = resolver.graph
+    # What reads a table through a function must name it in its `deps=`.
+    deps = (dep for each in graph.computed_from([model.key]) for dep in each.tags.deps)
+    tagged = filter(None, (graph.models.get(tuple(dep.split("/"))) for dep in deps))
+    reads = [ModelRead(each, graph, each.node.connection or "", "function") for each in tagged]
+    return _changing(resolver, foreseen, chain(resolver.inputs.possible(model), reads))
+
+
+def hidden_upstream(
     resolver: Resolver, foreseen: Mapping[Key, Foreseen], definitions: Iterable[Node]
 ) -> str:
-    """Name the tables that would get other columns, and that these definitions read indirectly."""
-    graph, finder, adapter = resolver.graph, resolver.inputs, resolver.connections.adapter
-    if resolver.environment:  # It changes nothing that a user's view or function reads.
-        return ""
+    """Name such tables behind the users' views that these definitions read, or the run upstream.
+
+    With `select: *`, a table hands on the columns that such a view gains.
+    """
+    graph, finder = resolver.graph, resolver.inputs
     models: list[Model] = []
     reads: list[ModelRead] = []
-    for node in in_order(definitions, lambda n: () if n.id in graph.by_node else n.links.values()):
-        if model := graph.by_node.get(node.id):
-            models.append(model)
-            reads += finder.possible(model)
-        else:
-            tables = (graph.lineage.table(t.connection, t.path) for t in node.definition.tables)
-            reads += (read for table in tables for read in finder.behind(table))
+    nodes = in_order(definitions, lambda n: () if n.id in graph.by_node else n.links.values())
+    with suppress(MalloyError):  # The caller has an error to report already.
+        for node in nodes:
+            if model := graph.by_node.get(node.id):
+                models.append(model)
+            else:
+                tables = (graph.lineage.table(t.connection, t.path) for t in node.definition.tables)
+                reads += (read for table in tables for read in finder.behind(table))
+        keys = in_order([each.key for each in (*models, *(r.builder for r in reads))], finder.reads)
+        models += (graph.models[key] for key in keys if key in foreseen and key in graph.models)
+        return _changing(resolver, foreseen, chain(reads, *map(finder.possible, models)))
+    return ""
+
+
+def _changing(
+    resolver: Resolver, foreseen: Mapping[Key, Foreseen], reads: Iterable[ModelRead]
+) -> str:
+    if resolver.environment:  # It changes nothing that a user's view or function reads.
+        return ""
+    adapter = resolver.connections.adapter
     hidden = {
         read.builder: adapter(read.connection)
-        for read in finder.through_views(reads)
-        if not (read.is_direct or (read.route == "view" and adapter(read.connection).binds_views))
+        for read in resolver.inputs.through_views(reads)
+        if read.builder.key in foreseen
+        and not (read.is_direct or (read.route == "view" and adapter(read.connection).binds_views))
     }
-    # What reads a table through a function must name it in its `deps=`.
-    deps = (dep for each in graph.computed_from(m.key for m in models) for dep in each.tags.deps)
-    for model in filter(None, (graph.models.get(tuple(dep.split("/"))) for dep in deps)):
-        if model.key in foreseen:
-            hidden[model] = resolver.adapter_of(model)
     names = [
         f"`{model.node.title}`"
         for model, database in hidden.items()
-        if _gets_other_columns(resolver, database, model, foreseen.get(model.key))
+        if _gets_other_columns(resolver, database, model, foreseen[model.key])
     ]
     return f"the new columns of {', '.join(names)}, which it reads indirectly" if names else ""
 
 
 def _gets_other_columns(
-    resolver: Resolver, adapter: Adapter, model: Model, table: Foreseen | None
+    resolver: Resolver, adapter: Adapter, model: Model, table: Foreseen
 ) -> bool:
-    if not (table and table.columns):
+    if not table.columns:
         return False
     added = set(map(adapter.column_key, strategy_of(model).added_columns))
     before, after = (

@@ -133,5 +133,7 @@ def test_a_column_that_a_users_view_will_show_after_the_build_is_no_fault(shop, 
     assert on_shop("validate")[0] == 1
 
     shop.write(table.replace("id", "id, amount") + reader)
-    assert on_shop("validate")[0] == 0
+    code, totals, note = on_shop("validate")
+    assert (code, "only a build can judge" in totals) == (0, True)
+    assert "depends on the new columns of `a`" in note
     assert on_shop("build")[0] == 0

@@ -38,6 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
     began = time.monotonic()
     faults: list[str] = []
     unadopted: list[str] = []
+    unknown: list[str] = []
     foreseen: dict[Key, Foreseen] = {}
 
     def record(wording: Wording, event: Event) -> None:
@@ -58,6 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
                 events = engine.scheduler.schedule(tasks, dry_run.work)
                 follow_tasks(tasks, events, steps.note, partial(record, load.options.wording))
             unadopted += (model.label for model in dry_run.unadopted)
+            unknown += dry_run.unknown
         for load in project.loads if arguments.assets is None else ():
             if nodes := list(_other_definitions(load.graph, assets, steps)):
                 with project.run(load) as engine:
@@ -65,6 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
                     dry_run = DryRun(engine.context, (), foreseen)
                     for failures in follow(engine.scheduler.each(dry_run.definition, nodes)):
                         faults += _messages(failures, load.options.wording)
+                unknown += dry_run.unknown
     if unadopted:
         terminal.say(
             ("Note: ", "bold yellow"),
@@ -72,12 +75,17 @@ def run(arguments: argparse.Namespace) -> int:
             f"replaced, by {listed(sorted(unadopted))}. `build` leaves them alone until you pass "
             "it --adopt, with their names or a glob such as '*'.",
         )
+    for note in unknown:
+        terminal.say(("Note: ", "bold yellow"), note)
     # A fault in what several definitions share is met by each, and has one place.
     for fault in dict.fromkeys(faults):
         terminal.error(fault)
     if steps.not_run:
-        status("Skipped", listed(steps.not_run), "a fault upstream comes first")
+        why = "a fault upstream comes first" if faults else "something upstream is unknown"
+        status("Skipped", listed(steps.not_run), why)
     valid = f"{counted(len(models), 'asset')} and {counted(len(checks), 'check')} are valid."
+    if unknown:
+        valid = f"Found no fault, but only a build can judge {counted(len(unknown), 'definition')}."
     found = f"Found {counted(len(set(faults)), 'fault')}."
     return conclude(began, found if faults else valid, failed=bool(faults))
 

@@ -149,8 +149,12 @@ class Writer(Catalog):
         ]
         if existing and existing.kind != spec.kind:
             statements.insert(0, f"DROP {existing.kind.upper()} {self.relation(spec.target)}")
-        self.execute_all(statements)
+        self._create_rows(statements)
         return statements + self.annotate(spec)
+
+    def _create_rows(self, statements: Sequence[str]) -> None:
+        """Run the statements of `replace`, of which the last creates the table or view."""
+        self.execute_all(statements)
 
     def copy_table(self, spec: TableSpec, source: Target) -> list[str]:
         """Create the spec's table with the rows of another, which `spec.select` reads."""

@@ -48,6 +48,7 @@ class DuckDBAdapter(DuckDBPostgresNumbers):
     def exclusively(self, target: Target) -> Iterator[None]:
         try:
             with self._locked(self.schema_of(target), target.name), self.transaction():
+                self._rows_written = None
                 yield
         except DatabaseError as error:
             if "Failed to commit DuckLake" in str(error):
@@ -88,6 +89,10 @@ class DuckDBAdapter(DuckDBPostgresNumbers):
             with _blaming(f'The index "{name}"', spec.target):
                 ran += self.execute_all([statement])
         return ran
+
+    def _create_rows(self, statements: Sequence[str]) -> None:
+        *_, counted = map(self.execute, statements)
+        self._rows_written = counted[0][0] if counted else None
 
     def _saved_indexes(self, target: Target) -> dict[str, str]:
         """Return the statement that makes each of the user's indexes, by its name."""
@@ -154,6 +159,7 @@ class DuckDBAdapter(DuckDBPostgresNumbers):
             # Until an INSERT loads a stored unique index, a deleted key still counts as taken.
             relation = self.relation(target)
             self.execute(f"INSERT INTO {relation} SELECT * FROM {relation} LIMIT 0")
+        self._rows_written = None
         for statement in statements:
             [(self.changed_rows,)] = self.execute(statement)
 

@@ -19,8 +19,7 @@ from dagster import (
 
 from dagster_malloy.engine.graph.builder import Naming
 from dagster_malloy.engine.lineage import Table
-from dagster_malloy.engine.models import Check, Key, Model, ModelGraph
-from dagster_malloy.engine.targets import environment_schema
+from dagster_malloy.engine.models import Check, Key, Model, ModelGraph, environment_schema
 from dagster_malloy.options import LoadOptions
 from dagster_malloy.rendering.markdown import code_block
 from dagster_malloy.translator import (

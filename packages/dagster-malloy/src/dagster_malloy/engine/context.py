@@ -1,15 +1,14 @@
 """What the tasks of one run share about one graph."""
 
-import threading
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar, cast
 
 from dagster_malloy.engine.models import Check, Key, Model, ModelGraph
 from dagster_malloy.engine.options import RunOptions
 from dagster_malloy.engine.querying.bound_query import BoundQuery
 from dagster_malloy.engine.querying.declared_keys import Evidence, Proof
+from dagster_malloy.engine.querying.memo import Memo
 from dagster_malloy.engine.querying.runner import QueryRunner
 from dagster_malloy.engine.rollups.offers import Offers
 from dagster_malloy.engine.targets import Resolver, StoredTables
@@ -19,24 +18,15 @@ from malloy_core.compile.types import CompiledQuery
 from malloy_core.errors import MalloyError
 from malloy_core.project.graph import Node
 
-T = TypeVar("T")
 
-
-class Findings:
-    """What a run has found out. It answers each question once, whichever threads ask it."""
+class Findings(Memo):
+    """What a run has found out."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.built: set[Key] = set()
         """The tables that the run builds."""
         self.passed: set[Check] = set()
-        self._answers: dict[Hashable, Any] = {}
-        self._locks: dict[Hashable, threading.Lock] = {}
-
-    def once(self, question: Hashable, find: Callable[[], T]) -> T:
-        with self._locks.setdefault(question, threading.Lock()):
-            if question not in self._answers:
-                self._answers[question] = find()
-            return cast("T", self._answers[question])
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +43,7 @@ class Context:
     @property
     def evidence(self) -> Evidence:
         """What the run knows of the keys of its stored tables."""
-        return Evidence(partial(self.proofs, self), self.findings.once)
+        return Evidence(partial(self.proofs, self), self.findings)
 
     @property
     def offers(self) -> Offers:

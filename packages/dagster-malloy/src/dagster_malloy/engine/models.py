@@ -201,3 +201,8 @@ def definition_identity(graph: ModelGraph, node: Node) -> tuple[Path, str]:
 def rows_identity(graph: ModelGraph, node: Node) -> Hashable:
     """Return what is equal for one definition in two loads, if they use the same database."""
     return graph.database_of(node.connection), definition_identity(graph, node)
+
+
+def environment_schema(schema: str, environment: str | None) -> str:
+    """Return the schema that stands for one of production's in an environment."""
+    return f"{schema}__{environment}" if environment else schema

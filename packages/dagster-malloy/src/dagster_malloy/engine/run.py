@@ -17,7 +17,7 @@ from dagster_malloy.engine.context import Context
 from dagster_malloy.engine.environments.changes import Changes, find_changes
 from dagster_malloy.engine.environments.passed_checks import record, results_that_stand, verdicts
 from dagster_malloy.engine.environments.reads import EnvironmentResolver
-from dagster_malloy.engine.graph.imports import computed_nodes, refuse_unsafe_imports
+from dagster_malloy.engine.graph.imports import computed_nodes
 from dagster_malloy.engine.hidden_edges import external_tables, hidden_edges
 from dagster_malloy.engine.inputs import ModelRead
 from dagster_malloy.engine.models import Check, Key, Model, ModelGraph, key_text
@@ -29,6 +29,7 @@ from dagster_malloy.engine.querying.runner import QueryRunner
 from dagster_malloy.engine.results import Failure, Outcome
 from dagster_malloy.engine.scheduler import Scheduler
 from dagster_malloy.engine.targets import Foreseen, Resolver
+from dagster_malloy.engine.unsafe_imports import refuse_unsafe_imports
 from malloy_core.config import load_config
 from malloy_core.errors import ConfigError, MalloyError, ModelError, Problem, suggestion
 from malloy_core.planner.queries import Planning, planning_of

@@ -1,6 +1,6 @@
 """The one place that decides where a model is stored, and which table a reader gets."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,8 +14,8 @@ from dagster_malloy.engine.models import (
     ModelGraph,
     definition_identity,
     definition_name,
+    environment_schema,
 )
-from dagster_malloy.engine.options import GraphOptions
 from dagster_malloy.engine.querying.connections import Connections
 from dagster_malloy_warehouses import Adapter
 from dagster_malloy_warehouses.build.mark import (
@@ -34,24 +34,6 @@ from malloy_core.compile.types import Column
 from malloy_core.errors import MissingTableError, Remedy
 from malloy_core.project.graph import Node, in_order
 from malloy_core.project.manifest import TableRead
-
-
-def production_target(
-    model: Model, options: GraphOptions, table_name: Callable[[Model], str]
-) -> Target:
-    """Return the table or view of a model. A tag wins over the loader's options."""
-    tags, is_source = model.tags, model.node.definition.kind == "source"
-    name = tags.table or (model.node.name if is_source else table_name(model))
-    schema, database = (
-        tags.schema or options.target_schema,
-        tags.database or options.target_database,
-    )
-    return Target(name, schema or None, database or None)
-
-
-def environment_schema(schema: str, environment: str | None) -> str:
-    """Return the schema that stands for one of production's in an environment."""
-    return f"{schema}__{environment}" if environment else schema
 
 
 class Choice(Struct, frozen=True):
@@ -93,6 +75,7 @@ class Resolver:
         self.graph, self.loads, self.connections = graph, loads, connections
         self.inputs, self.foreseen = InputFinder(graph, loads, connections), foreseen
         self._marks: dict[tuple[str, Target], Mark | None] = {}
+        self._published: set[tuple[str, Target]] = set()
         self._builders: dict[tuple[Path, str], list[tuple[ModelGraph, Model]]] = {}
         for other in loads if len(graph.own) < len(graph.models) else ():
             for model in other.own.values() if other is not graph else ():
@@ -187,6 +170,8 @@ class Resolver:
         if choice.fault:
             raise MissingTableError(choice.fault)
         relation = self.adapter_of(model).relation(choice.target)
+        if (node.connection or "", choice.target) in self._published:
+            return relation
         try:
             self.connections.describe_table(node.connection or "", relation)
         except MissingTableError:
@@ -265,7 +250,9 @@ class Resolver:
 
     def published(self, model: Model, mark: Mark | None) -> None:
         """Note that this run has just built a model."""
-        self._marks[model.node.connection or "", self.written_to(model)] = mark
+        table = model.node.connection or "", self.written_to(model)
+        self._marks[table] = mark
+        self._published.add(table)
 
     def redirect(self, read: TableRead) -> str | None:
         """Return the table, as SQL, to read in place of one that a model's text names."""

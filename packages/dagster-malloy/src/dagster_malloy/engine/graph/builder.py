@@ -1,6 +1,6 @@
 """Decides which definitions are assets, and links them into a graph."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import PurePath
@@ -14,7 +14,7 @@ from dagster_malloy.engine.models import Key, Model, ModelGraph, Role, key_text
 from dagster_malloy.engine.options import Database, GraphOptions
 from dagster_malloy.engine.rollup_edges import RollupEdges
 from dagster_malloy.engine.rules import declared_rules
-from dagster_malloy.engine.targets import production_target
+from dagster_malloy_warehouses.relations import Target
 from malloy_core.config import Config, load_config
 from malloy_core.errors import ModelError, Problem
 from malloy_core.project.graph import Node
@@ -123,7 +123,7 @@ class _Builder:
             if (role := role_of(node, options))
         }
         self._targets = {
-            node: production_target(draft, options, naming.table_name)
+            node: _target(draft, options, naming.table_name)
             for node, draft in self._drafts.items()
             if draft.role in ("table", "view")
         }
@@ -226,3 +226,14 @@ class _Builder:
         if catalog and database.kind == "duckdb":
             catalog = PurePath(catalog.removeprefix("md:")).stem
         return Place(database.identity, database.kind, catalog, location.get("schema"))
+
+
+def _target(model: Model, options: GraphOptions, table_name: Callable[[Model], str]) -> Target:
+    """Return the table or view of a model. A tag wins over the loader's options."""
+    tags, is_source = model.tags, model.node.definition.kind == "source"
+    name = tags.table or (model.node.name if is_source else table_name(model))
+    schema, database = (
+        tags.schema or options.target_schema,
+        tags.database or options.target_database,
+    )
+    return Target(name, schema or None, database or None)

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from dagster_malloy.engine.querying.configured import configured_settings, setup_sql
+from dagster_malloy.engine.querying.memo import Memo
 from dagster_malloy_warehouses import Adapter, adapter_for, adapter_type
 from dagster_malloy_warehouses.settings import allows_threads
 from malloy_core.compile.catalog import Catalog
@@ -27,8 +28,7 @@ class Connections(Catalog):
         self._configured: set[str] = set()
         self._adapters: dict[tuple[int, int], Adapter] = {}
         self._labels = threading.local()
-        self._schemas: dict[tuple[str, str, bool], list[Columns]] = {}
-        self._fetching: dict[tuple[str, str, bool], threading.Lock] = {}
+        self._schemas = Memo()
         self._lock = threading.Lock()
         self._cancelled = False
 
@@ -104,20 +104,30 @@ class Connections(Catalog):
         return self.adapter(connection).dialect
 
     def describe_table(self, connection: str, path: str) -> Columns:
-        return self._once((connection, path, True), self.adapter(connection).describe_table)
+        describe = partial(self.adapter(connection).describe_table, path)
+        return self._schemas.once(("table", connection, path), describe)
 
     def describe_ahead(self, connection: str, paths: Iterable[str]) -> None:
-        with self._lock:
-            slots = {path: self._schemas.setdefault((connection, path, True), []) for path in paths}
-        if len(unknown := [path for path, slot in slots.items() if not slot]) > 1:
+        known = self._schemas.known
+        if (
+            len(
+                unknown := [
+                    p for p in dict.fromkeys(paths) if ("table", connection, p) not in known
+                ]
+            )
+            > 1
+        ):
             for path, columns in self.adapter(connection).describe_together(unknown).items():
-                slots[path].append(columns)
+                known.setdefault(("table", connection, path), columns)
 
     def describe_query(self, connection: str, sql: str) -> Columns:
-        return self._once((connection, sql, False), self.adapter(connection).describe_query)
+        describe = partial(self.adapter(connection).describe_query, sql)
+        return self._schemas.once(("query", connection, sql), describe)
 
     def fetch_row(self, connection: str, sql: str) -> tuple[Any, ...]:
-        return self._once((connection, sql, False), partial(self.fetch_anew, connection))
+        return self._schemas.once(
+            ("row", connection, sql), partial(self.fetch_anew, connection, sql)
+        )
 
     def fetch_anew(self, connection: str, sql: str) -> tuple[Any, ...]:
         return tuple(self.adapter(connection).execute(sql)[0])
@@ -127,8 +137,7 @@ class Connections(Catalog):
 
     def forget_schemas(self) -> None:
         """Drop every cached schema. Any name may be a view on a table whose columns changed."""
-        with self._lock:
-            self._schemas.clear()
+        self._schemas = Memo()  # A schema that is being read now goes with the old one.
 
     def cancel(self) -> None:
         with self._lock:
@@ -148,13 +157,3 @@ class Connections(Catalog):
     def close(self) -> None:
         for adapter in self._adapters.values():
             adapter.close()
-
-    def _once(self, key: tuple[str, str, bool], describe: Callable[[str], Columns]) -> Columns:
-        with self._lock:
-            # If the slot is dropped meanwhile, a schema from before the change goes with it.
-            slot = self._schemas.setdefault(key, [])
-            fetching = self._fetching.setdefault(key, threading.Lock())
-        with fetching:
-            if not slot:
-                slot.append(describe(key[1]))
-        return slot[0]

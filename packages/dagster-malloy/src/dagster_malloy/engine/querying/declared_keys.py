@@ -1,13 +1,14 @@
 """Finds out whether a `join_one` or `primary_key` holds, reading as few rows as it can."""
 
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from dagster_malloy.engine.querying.memo import Memo
 from dagster_malloy_warehouses import Adapter
 from dagster_malloy_warehouses.syntax import RESULT, select_from, subquery
 from malloy_core.compile.claims import Claim
@@ -21,7 +22,6 @@ _FILTERED_FOR_BITMAPS = 2_000_000
 """The same, if the query also has a filter on that table, and so tests its rows anyway."""
 _MAY_KEEP_FEW = re.compile(r"(?<!filter \()\b(where|qualify|limit)\b(?! group_set)", re.IGNORECASE)
 
-Once = Callable[[Hashable, Callable[[], Any]], Any]
 Scan = Callable[[Adapter, str], bool]
 """Tells whether a SELECT of keys has some fault."""
 
@@ -33,20 +33,12 @@ class Proof(NamedTuple):
     not_null: bool = False
 
 
-def _remembering() -> Once:
-    answers: dict[Hashable, Any] = {}
-    return lambda asked, find: (
-        answers[asked] if asked in answers else answers.setdefault(asked, find())
-    )
-
-
 class Evidence(Struct, frozen=True):
     """What a run knows of keys. By default, it is nothing but what the database says now."""
 
     proofs: Callable[[Claim], Iterable[Proof]] = lambda claim: ()
     """What follows from how the run's tables were built and checked."""
-    once: Once = field(default_factory=_remembering)
-    """Answers a question, or gives the answer that the run already has."""
+    memo: Memo = field(default_factory=Memo)
 
     def holds_everywhere(self, adapter: Adapter, claim: Claim, *, only_small: bool) -> bool:
         """Tell whether a claim holds for all the rows of its source, by a proof or by a scan."""
@@ -54,7 +46,7 @@ class Evidence(Struct, frozen=True):
             return False
         scans = self._scans(adapter, claim)
         asked = _may_be_large, claim.connection, claim.table
-        if scans and only_small and self.once(asked, partial(_may_be_large, adapter, claim)):
+        if scans and only_small and self.memo.once(asked, partial(_may_be_large, adapter, claim)):
             return False
         return not self._finds(adapter, claim.connection, claim.keys, scans, claim.alias)
 
@@ -70,7 +62,7 @@ class Evidence(Struct, frozen=True):
             return all(self.holds_everywhere(adapter, each, only_small=False) for each in claims)
         doubted = [_kept_repeats(adapter, c) for c in claims if self._is_doubted(adapter, c)]
         faults = "\nUNION ALL\n".join(dict.fromkeys(doubted))
-        return not doubted or self.once(
+        return not doubted or self.memo.once(
             (claims[0].connection, faults), lambda: not adapter.execute(f"{faults}\nLIMIT 1")
         )
 
@@ -87,7 +79,7 @@ class Evidence(Struct, frozen=True):
         if not (scans := self._scans(adapter, claim)):
             return False
         asked = _fast_scan, claim.connection, claim.own.sql
-        keys = _needs_joins(claim) and self.once(asked, partial(_fast_scan, adapter, claim))
+        keys = _needs_joins(claim) and self.memo.once(asked, partial(_fast_scan, adapter, claim))
         return not keys or self._finds(adapter, claim.connection, keys, scans, claim.alias)
 
     def _finds(
@@ -100,7 +92,7 @@ class Evidence(Struct, frozen=True):
     ) -> bool:
         """Tell whether a scan finds a fault. A source is scanned once, under whatever alias."""
         asked = connection, re.sub(rf"\b{alias}\b", "base", keys)
-        return any(self.once((scan, *asked), partial(scan, adapter, keys)) for scan in scans)
+        return any(self.memo.once((scan, *asked), partial(scan, adapter, keys)) for scan in scans)
 
     def _scans(self, adapter: Adapter, claim: Claim) -> list[Scan]:
         """Return a search for each kind of fault that no proof rules out."""
@@ -118,7 +110,7 @@ class Evidence(Struct, frozen=True):
         yield from self.proofs(claim)
         if claim.table and claim.columns:
             asked = "indexes", claim.connection, claim.table
-            indexes = self.once(asked, lambda: adapter.unique_indexes(claim.table))
+            indexes = self.memo.once(asked, lambda: adapter.unique_indexes(claim.table))
             columns = {*map(adapter.column_key, claim.columns)}
             for names, not_null in indexes.items():
                 if {*map(adapter.column_key, names)} <= columns:

@@ -1,9 +1,9 @@
 """Compiles a question. Every front end comes through `answer`."""
 
 from dagster_malloy.engine.context import Context
-from dagster_malloy.engine.graph.imports import refuse_unsafe_imports
 from dagster_malloy.engine.querying.bound_query import BoundQuery
 from dagster_malloy.engine.querying.runner import QueryRunner
+from dagster_malloy.engine.unsafe_imports import refuse_unsafe_imports
 from malloy_core.project.graph import Node
 
 

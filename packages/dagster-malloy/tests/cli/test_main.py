@@ -33,6 +33,7 @@ def test_building_a_manifest_imports_no_dagster_and_loading_it_no_engine(shop, m
     assert {"dagster", "py_mini_racer", "polars", "duckdb", "sqlglot", "pyarrow"} & loaded == {
         "dagster"
     }
+    assert not {"malloy_core.compile.compiler", "dagster_malloy.engine.context"} & loaded
 
 
 def test_check_tells_whether_the_manifest_is_fresh(shop, command):

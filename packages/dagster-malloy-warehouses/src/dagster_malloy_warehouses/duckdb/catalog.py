@@ -82,7 +82,7 @@ class DuckDBCatalog(DuckDBConnection):
         return [name for (name,) in self.execute(listed)]
 
     def unique_indexes(self, path: str) -> dict[tuple[str, ...], bool]:
-        if not (parts := self.name_parts(path)):
+        if path.startswith("'") or not (parts := self.name_parts(path)):  # A file has no index.
             return {}
         place = "database_name, schema_name, table_name"
         named = f"lower(table_name) = lower({self.literal(parts[-1])})"

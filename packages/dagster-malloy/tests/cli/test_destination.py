@@ -70,8 +70,15 @@ def test_the_projects_env_file_is_read_from_a_subfolder(shop, on_shop, monkeypat
     assert (on_shop("build")[0], schemas(shop)) == (0, ["main__bo"])
 
 
-def test_an_env_file_that_cannot_be_read_stops_the_build(shop, on_shop):
-    (shop.folder / ".env").write_text("MALLOY_ENV=bo", encoding="utf-16")
+def test_no_env_file_is_read_if_python_dotenv_is_disabled(shop, on_shop, monkeypatch):
+    (shop.folder / ".env").write_text("MALLOY_ENV=bo")
+    monkeypatch.setenv("PYTHON_DOTENV_DISABLED", "True")
+    assert (on_shop("build")[0], schemas(shop)) == (0, ["main"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le"])
+def test_an_env_file_that_cannot_be_read_stops_the_build(shop, on_shop, encoding):
+    (shop.folder / ".env").write_text("MALLOY_ENV=bo", encoding=encoding)
     code, _, error = on_shop("build")
     assert (code, "not UTF-8" in error, schemas(shop)) == (1, True, [])
 

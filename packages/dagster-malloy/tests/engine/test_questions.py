@@ -309,11 +309,25 @@ def test_questions_that_always_overlap_leave_a_gap(tmp_path, monkeypatch):
         assert time.monotonic() - started >= 0.05 + turns.GAP_SECONDS
 
 
-def test_a_dotenv_value_is_made_from_the_shells_variables_first(shop, project, monkeypatch):
-    (shop.folder / "pyproject.toml").unlink()
-    (shop.folder / ".env").write_text("STEM=other\nSHOP=${STEM}.duckdb\n")
+@pytest.mark.parametrize(
+    ("shell", "projects_file", "working_file"),
+    [
+        ({"STEM": "shop"}, "STEM=other\nSHOP=${STEM}.duckdb", ""),
+        ({}, "STEM=shop", "STEM=other\nSHOP=${STEM}.duckdb"),
+        ({"MALLOY_ENV": ""}, "MALLOY_ENV=shop\nSHOP=${MALLOY_ENV}.duckdb", ""),
+        ({}, "MALLOY_ENV=", "MALLOY_ENV=shop\nSHOP=${MALLOY_ENV}.duckdb"),
+    ],
+)
+def test_a_dotenv_value_is_made_from_the_variables_that_win(
+    shop, project, monkeypatch, shell, projects_file, working_file
+):
+    (shop.folder / "pyproject.toml").write_text("")
+    (shop.folder / ".env").write_text(projects_file)
+    (shop.models / ".env").write_text(working_file)
     config = {"connections": {"duckdb": {"is": "duckdb", "databasePath": {"env": "SHOP"}}}}
     (shop.folder / "malloy-config.json").write_text(json.dumps(config))
-    monkeypatch.setenv("STEM", "shop")
+    monkeypatch.chdir(shop.models)
+    for name, value in shell.items():
+        monkeypatch.setenv(name, value)
     assert main(["show", str(shop.models), "--query", TOTAL]) == 0
-    assert project.query(TOTAL).item() == 35
+    assert MalloyProject(shop.models).query(TOTAL).item() == 35

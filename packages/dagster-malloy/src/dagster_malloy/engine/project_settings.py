@@ -23,6 +23,7 @@ _TYPES: Mapping[str, Any] = {
     "op_tags": dict[str, Any],
 }
 _OF_THE_MODELS_FOLDER = ("select", "exclude", "manifest_path", "name")
+_TRUE = ("1", "true", "t", "yes", "y")
 
 
 @dataclass(frozen=True)
@@ -113,20 +114,29 @@ def read_dotenv(
     With `override` the file replaces current ones too, but never an environment that has been
     named. An empty `MALLOY_ENV` names none.
     """
-    if not (file := folder / ".env").is_file():
+    is_disabled = current.get("PYTHON_DOTENV_DISABLED", "").casefold() in _TRUE
+    if is_disabled or not (file := folder / ".env").is_file():
         return {}
-    # With `dotenv_values`, the file would always win over the shell in a value such as `${NAME}`.
+    # python-dotenv would fill in `${NAME}` from the process, which lacks an earlier file's values.
     from dotenv.main import DotEnv
+    from dotenv.variables import parse_variables
 
+    known = {name: value for name, value in current.items() if value or name != "MALLOY_ENV"}
+    values: dict[str, str | None] = {}
     try:
-        values = DotEnv(file, encoding="utf-8-sig", override=override).dict()
+        for name, text in DotEnv(file, encoding="utf-8-sig").parse():
+            if "\0" in f"{name}{text}":
+                raise UnicodeError  # It is UTF-16 with no byte order mark.
+            visible = known | values if override else values | known
+            values[name] = text and "".join(part.resolve(visible) for part in parse_variables(text))
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
         raise ConfigError(f"Cannot read {file}: {cause}.") from None
-    kept = set(() if override else current) - {"MALLOY_ENV"}
-    if current.get("MALLOY_ENV"):
-        kept.add("MALLOY_ENV")
-    return {name: value for name, value in values.items() if value is not None and name not in kept}
+
+    def is_kept(name: str) -> bool:
+        return name in known if name == "MALLOY_ENV" else name in current and not override
+
+    return {name: text for name, text in values.items() if text is not None and not is_kept(name)}
 
 
 def database_named_by(text: str, option: str, folder: Path) -> object:

@@ -36,8 +36,6 @@ def project_defaults(arguments: argparse.Namespace) -> Iterator[None]:
 
     before = dict(os.environ)
     try:
-        if not os.environ.get("MALLOY_ENV"):
-            os.environ.pop("MALLOY_ENV", None)
         if is_dagster:  # As in Dagster's own commands, this file wins over the shell's variables.
             root = dg_project[0] if dg_project else here
             os.environ.update(read_dotenv(root, os.environ, override=True))

@@ -133,3 +133,10 @@ def test_a_ladder_of_double_joins_does_not_double_at_each_step(imported):
     selects = dict.fromkeys(names, "SELECT 1 AS id, 1 AS a_id, 1 AS b_id")
     _, _, ask = imported(selects, [*links, *(test for name in names for test in key(name))])
     assert ask("step_0 -> { select: a.id }") == [(1,)]
+
+
+def test_a_disabled_entry_is_skipped_whatever_its_shape(imported):
+    disabled = [{"name": "retired", "config": {"enabled": False}, "entities": None}]
+    sections = dict.fromkeys(("semantic_models", "metrics", "saved_queries"), disabled)
+    _, notes, ask = imported({"orders": "SELECT 1 AS id"}, key("orders"), **sections)
+    assert (notes, ask("orders -> { select: id }")) == ({}, [(1,)])

@@ -16,7 +16,6 @@ class Entry(Struct, frozen=True, kw_only=True):
     name: str
     description: str | None = None
     label: str | None = None
-    config: Config | None = None
 
 
 class WhereFilter(Struct, frozen=True):
@@ -139,6 +138,10 @@ class SavedQuery(Entry, frozen=True):
     exports: list[Entry] = []
 
 
+class _Switch(Struct):
+    config: Config = Config()
+
+
 _E = TypeVar("_E", bound=Entry)
 
 
@@ -147,7 +150,8 @@ def decoded(entries: Mapping[str, Raw], kind: type[_E]) -> list[_E]:
     found = []
     for id, raw in sorted(entries.items()):
         try:
-            found.append(msgspec.json.decode(raw, type=kind))
+            if msgspec.json.decode(raw, type=_Switch).config.enabled is not False:
+                found.append(msgspec.json.decode(raw, type=kind))
         except msgspec.ValidationError as error:
             raise ConfigError(f"{id} does not fit the schema of a manifest: {error}.") from None
-    return [entry for entry in found if not entry.config or entry.config.enabled is not False]
+    return found

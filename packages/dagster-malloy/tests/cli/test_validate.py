@@ -137,3 +137,17 @@ def test_a_column_that_a_users_view_will_show_after_the_build_is_no_fault(shop, 
     assert (code, "only a build can judge" in totals) == (0, True)
     assert "depends on the new columns of `a`" in note
     assert on_shop("build")[0] == 0
+
+
+def test_a_fault_elsewhere_is_not_the_only_cause_given_for_a_skipped_model(shop, on_shop):
+    shop.write("query: a is duckdb.table('orders') -> { select: id }")
+    on_shop("build")
+    shop.sql("CREATE VIEW their_view AS SELECT * FROM a")
+    shop.write("""
+        query: a is duckdb.table('orders') -> { select: id, amount }
+        query: b is duckdb.table('their_view') -> { select: amount }
+        query: c is b -> { select: * }
+        query: d is users -> { select: nme }
+    """)
+    code, *printed = on_shop("validate")
+    assert (code, "or something upstream is unknown" in "".join(printed)) == (1, True)

@@ -81,7 +81,8 @@ def run(arguments: argparse.Namespace) -> int:
     for fault in dict.fromkeys(faults):
         terminal.error(fault)
     if steps.not_run:
-        why = "a fault upstream comes first" if faults else "something upstream is unknown"
+        causes = {"a fault upstream comes first": faults, "something upstream is unknown": unknown}
+        why = ", or ".join(cause for cause, found in causes.items() if found)
         status("Skipped", listed(steps.not_run), why)
     valid = f"{counted(len(models), 'asset')} and {counted(len(checks), 'check')} are valid."
     if unknown:

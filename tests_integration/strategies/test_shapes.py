@@ -225,6 +225,17 @@ def test_a_total_of_the_same_table_is_refused_however_it_is_joined(project):
 
 
 @pytest.mark.databases("duckdb")
+def test_a_watermark_that_takes_the_name_of_another_is_followed_past_columns(project):
+    sql = "SELECT id, placed AS d, COLUMNS('amt') FROM SCHEMA.up"
+    project.write(UP + incremental("q", BY_DAY, block(sql)), sources=SOURCES)
+    project.write(f"-- #(dagster) refresh=incremental {BY_DAY}\n{sql}", "in_sql.sql", sources="")
+    project.build()
+    project.sql("INSERT INTO SCHEMA.sales VALUES (5, 'a', 5, FALSE, 12, 1, '5')")
+    project.build()
+    assert len(project.rows("q")) == len(project.rows("in_sql")) == len(project.rows("up"))
+
+
+@pytest.mark.databases("duckdb")
 def test_a_recomputation_drops_no_row_that_was_purged(project):
     by_name = incremental("by_name", BY_ID, "db.table('SCHEMA.up') -> { select: id, d }")
     project.write(UP + by_name + incremental("q", "watermark=placed", PLACED), sources=SOURCES)

@@ -64,8 +64,16 @@ def test_columns_are_traced_through_joins_stages_renames_and_sql(compile_q):
             "SELECT name, amount FROM orders JOIN users ON users.id = user_id",
             {"name": {("users", "name")}, "amount": {("orders", "amount")}},
         ),
+        (
+            "WITH o AS (FROM orders) SELECT placed AS d, COLUMNS('amount') FROM o",
+            {"d": {("orders", "placed")}},
+        ),
+        (
+            "SELECT placed, n FROM orders UNPIVOT (n FOR what IN (id, amount))",
+            {"placed": {("orders", "placed")}, "n": {("orders", "id"), ("orders", "amount")}},
+        ),
     ],
-    ids=["star_and_join", "union_of_star", "star_of_union", "unnamed", "unqualified"],
+    ids=["star_and_join", "union_of_star", "star_of_union", "unnamed", "bare", "columns", "pivot"],
 )
 def test_each_column_of_a_sql_block_is_traced(compile_q, db, sql, expected):
     db.execute("CREATE TABLE swapped AS SELECT name, id FROM users")

@@ -17,7 +17,7 @@ from malloy_core.compile.analysis import reads_of
 from malloy_core.compile.column_fields import field_of
 from malloy_core.compile.sql_statements import SqlProgram
 from malloy_core.compile.types import Column, CompiledQuery, Field
-from malloy_core.compile.use_tracing import origins_of, statement_uses
+from malloy_core.compile.use_tracing import is_unknown, origins_by_name, origins_of, statement_uses
 from malloy_core.errors import DatabaseError, ModelError, Problem, suggestion
 from malloy_core.project.graph import Node
 from malloy_core.project.manifest import SqlFacts
@@ -40,7 +40,11 @@ def compile_sql(
     in_parts = bool(tags.watermark or tags.partition_by)
     if traces or in_parts or tagged is not None:
         uses = statement_uses(program, query).fields
-        fields = (replace(f, origins=origins_of(uses.get(f.name, ()))) for f in query.fields)
+        origins = {name: origins_of(each) for name, each in uses.items()}
+        is_incremental = bool(tags.watermark) or tagged is not None
+        if is_incremental and (unknown := [name for name in uses if is_unknown(uses[name])]):
+            origins |= origins_by_name(program, query.connection, query.sql, unknown)
+        fields = (replace(f, origins=origins.get(f.name, ())) for f in query.fields)
         query = replace(query, fields=tuple(fields))
     if in_parts or tagged is not None:
         names = [(field.name, field.type) for field in query.fields]

@@ -65,6 +65,11 @@ def with_origins(
     blocks = cache(partial(_traced, bindings))
 
     @cache
+    def by_name(connection: str, sql: str) -> Mapping[str, Sequence[Origin]]:
+        names = {each.column for field in fields for each in field.origins if each.table == sql}
+        return origins_by_name(bindings, connection, sql, sorted(names))
+
+    @cache
     def behind(own: Origin) -> Sequence[Origin]:
         if own.definition != "sql":
             tables = _tables(bindings, own.table)[:1]
@@ -73,8 +78,8 @@ def with_origins(
             return ()
         block, _ = blocks(own.connection, own.table)
         uses = block.values(own.column.lower()) | block.values("*")
-        if any(use.how == "unknown" and (use.table or use.definition) for use in uses):
-            return ()  # Callers take a column's origins for all of them, if it has any.
+        if is_unknown(uses):
+            return by_name(own.connection, own.table).get(own.column, ())
         return origins_of(sorted(use for use in uses if use.how == "value"))
 
     origins = ([each for own in field.origins for each in behind(own)] for field in fields)
@@ -82,6 +87,30 @@ def with_origins(
         replace(field, origins=tuple(dict.fromkeys(each)))
         for field, each in zip(fields, origins, strict=True)
     )
+
+
+def is_unknown(uses: Iterable[Use]) -> bool:
+    """Tell whether a column may come from a table whose uses cannot be told."""
+    return any(use.how == "unknown" and (use.table or use.definition) for use in uses)
+
+
+def origins_by_name(
+    bindings: Bindings, connection: str, sql: str, columns: Sequence[str]
+) -> dict[str, tuple[Origin, ...]]:
+    """Return the origins that the written names show, for the columns whose uses are unknown.
+
+    An incremental table that lacks those of its watermark can miss rows.
+    """
+    from malloy_core.compile.sql_origins import trace_columns
+
+    def use_of(table: str, column: str) -> Use:
+        [found] = _tables(bindings, table)[:1] or [Use("rows", table, connection)]
+        return found._replace(column=column)
+
+    # Stored tables keep their tokens as names, and all else reads as it was typed.
+    text, dialect = bindings.as_typed(sql, keep_stored=True), bindings.workspace.dialect(connection)
+    traced = trace_columns(text, columns, dialect).items()
+    return {name: origins_of(use_of(*each) for each in sorted(found)) for name, found in traced}
 
 
 def origins_of(uses: Iterable[Use]) -> tuple[Origin, ...]:

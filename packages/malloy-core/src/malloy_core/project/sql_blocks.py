@@ -54,7 +54,7 @@ def tables_in(sql: str, connection: str) -> tuple[list[TableRead], bool]:
         if tree := parse(sql, dialect):
             found = tree.find_all(exp.Table, bfs=False)
             tables = (table for table in found if not cte_of(table))
-            reads = [read for table in tables for read in _reads(table, sql, dialect)]
+            reads = [read for table in tables for read in reads_in(table, sql, dialect)]
             return sorted(filter(None, reads), key=lambda read: read.span), None not in reads
     return [], False
 
@@ -236,7 +236,7 @@ def _is_file_scan(function: str) -> bool:
     return function.lower().startswith("read_") or function.lower() in _FILE_SCANS
 
 
-def _reads(table: exp.Table, sql: str, dialect: str) -> Iterator[TableRead | None]:
+def reads_in(table: exp.Table, sql: str, dialect: str) -> Iterator[TableRead | None]:
     """Yield what a table in a FROM clause reads, or None for what cannot be told."""
     source = table.this
     if isinstance(source, exp.Func):

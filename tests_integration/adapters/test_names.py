@@ -66,6 +66,22 @@ def test_the_tables_beneath_a_users_views_are_found(database):
         assert adapter.view_reads(path) == []
 
 
+@pytest.mark.databases("redshift")
+def test_a_users_view_is_followed_along_the_search_path(database):
+    table, other = database.table, f"{database.schema}_other"
+    database.sql(f"CREATE VIEW {table('dice')} AS SELECT random() AS n")
+    database.sql(f"CREATE VIEW {table('near')} AS SELECT n FROM {table('dice')}")
+    database.sql(f"CREATE SCHEMA {other}; CREATE VIEW {other}.far AS SELECT n FROM {table('dice')}")
+    adapter = database.adapter()
+    adapter.execute(f"SET search_path TO public, {database.schema}")
+    try:
+        for path in ("near", f"{other}.far"):
+            assert adapter.relation(database.target("dice")) in adapter.view_reads(path)
+            assert adapter.may_vary([path], [])
+    finally:
+        database.sql(f"DROP SCHEMA {other} CASCADE")
+
+
 def test_only_a_users_view_that_reads_the_clock_is_volatile(database):
     adapter, table = database.adapter(), database.table
     publish(adapter, build_of(database, "n", (1,)))

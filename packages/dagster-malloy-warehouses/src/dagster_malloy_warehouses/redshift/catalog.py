@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Collection
+from itertools import chain
 
 from dagster_malloy_warehouses.adapter.writer import require_nothing_lost
 from dagster_malloy_warehouses.libpq.catalog import Grant
@@ -33,13 +34,25 @@ class RedshiftCatalog(RedshiftConnection):
 
     def _view_definitions(self, paths: Collection[str]) -> dict[str, str]:
         # Not pg_depend, which has nothing on a late-binding view.
-        targets = {path: target for path in paths if (target := self._target_in(path))}
-        named = " OR ".join(self._is_target(t, "schemaname", "viewname") for t in targets.values())
+        homes = self._view_homes("") if paths else []
+        meant = {p: [*filter(None, (self._target_in(p, home) for home in homes))] for p in paths}
+        views = dict.fromkeys(chain(*meant.values()))
+        named = " OR ".join(self._is_target(view, "schemaname", "viewname") for view in views)
         listing = f"SELECT schemaname, viewname, definition FROM pg_catalog.pg_views WHERE {named}"
         found = (
             {(schema, name): sql for schema, name, sql in self.execute(listing)} if named else {}
         )
-        return {path: sql for path, t in targets.items() if (sql := found.get((t.schema, t.name)))}
+        return {
+            path: sql
+            for path, targets in meant.items()
+            for target in reversed(targets)  # The first on the search path wins.
+            if (sql := found.get((target.schema, target.name)))
+        }
+
+    def _view_homes(self, path: str) -> list[Target]:
+        # pg_views leaves out a table's schema only if the session's search path finds the table.
+        database = self.default_database()
+        return [Target("", schema, database) for schema in self.search_path() or [""]]
 
     def possible_views(self, paths: Collection[str]) -> Collection[str]:
         return self._view_definitions(paths).keys()

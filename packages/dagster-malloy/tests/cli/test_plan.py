@@ -219,6 +219,24 @@ def test_it_does_not_know_the_new_columns_of_a_users_view(shop, on_shop, plan, f
 
 
 @pytest.mark.usefixtures("their_view")
+@pytest.mark.parametrize(
+    "reader",
+    [
+        "b -> { select: typo }",
+        "b extend { join_cross: n is duckdb.table('nope') } -> { select: * }",
+    ],
+)
+def test_a_fault_that_no_new_column_explains_is_found_behind_a_view(shop, on_shop, plan, reader):
+    shop.write(f"""
+        query: a is duckdb.table('orders') -> {{ select: id, amount }}
+        query: b is duckdb.table('their_view') -> {{ select: * }}
+        query: c is {reader}
+    """)
+    assert plan()["c"].startswith("refuse")
+    assert on_shop("validate")[0] == 1
+
+
+@pytest.mark.usefixtures("their_view")
 def test_a_column_that_a_star_takes_from_a_users_view_is_unknown_further_down(shop, on_shop, plan):
     shop.write("""
         query: a is duckdb.table('orders') -> { select: id, amount }

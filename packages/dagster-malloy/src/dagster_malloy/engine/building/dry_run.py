@@ -128,7 +128,8 @@ class DryRun:
             attempt()
         except MalloyError as error:
             error.assets = error.assets or [label]
-            if error.remedy or not (doubt := hidden_upstream(self._real, self._foreseen, nodes)):
+            doubt = not error.remedy and hidden_upstream(self._real, self._foreseen, nodes, error)
+            if not doubt:
                 return [Failure(nodes[0], label, error)]
             self.unknown.append(f'"{label}" depends on {doubt}. Without them: {error}')
         return []

@@ -37,7 +37,7 @@ def forecast(
             source_result(context, model)
     except MalloyError as error:
         error.assets = error.assets or [model.label]
-        doubt = doubt or hidden_upstream(context.resolver, foreseen, [model.node])
+        doubt = doubt or hidden_upstream(context.resolver, foreseen, [model.node], error)
         if doubt and not error.remedy:
             return Decision("unknown", f"unknown: it depends on {doubt}. Without them: {error}")
         return Decision.refuse(error)

@@ -28,11 +28,15 @@ def hidden_from(resolver: Resolver, foreseen: Mapping[Key, Foreseen], model: Mod
 
 
 def hidden_upstream(
-    resolver: Resolver, foreseen: Mapping[Key, Foreseen], definitions: Iterable[Node]
+    resolver: Resolver,
+    foreseen: Mapping[Key, Foreseen],
+    definitions: Iterable[Node],
+    error: MalloyError,
 ) -> str:
     """Name such tables behind the users' views that these definitions read, or the run upstream.
 
-    With `select: *`, a table hands on the columns that such a view gains.
+    With `select: *`, a table hands on the columns that such a view gains. Only the tables whose
+    new columns may explain the definitions' error are named.
     """
     graph, finder = resolver.graph, resolver.inputs
     models: list[Model] = []
@@ -47,12 +51,16 @@ def hidden_upstream(
                 reads += (read for table in tables for read in finder.behind(table))
         keys = in_order([each.key for each in (*models, *(r.builder for r in reads))], finder.reads)
         models += (graph.models[key] for key in keys if key in foreseen and key in graph.models)
-        return _changing(resolver, foreseen, chain(reads, *map(finder.possible, models)))
+        every = chain(reads, *map(finder.possible, models))
+        return _changing(resolver, foreseen, every, str(error))
     return ""
 
 
 def _changing(
-    resolver: Resolver, foreseen: Mapping[Key, Foreseen], reads: Iterable[ModelRead]
+    resolver: Resolver,
+    foreseen: Mapping[Key, Foreseen],
+    reads: Iterable[ModelRead],
+    fault: str | None = None,
 ) -> str:
     if resolver.environment:  # It changes nothing that a user's view or function reads.
         return ""
@@ -66,14 +74,15 @@ def _changing(
     names = [
         f"`{model.node.title}`"
         for model, database in hidden.items()
-        if _gets_other_columns(resolver, database, model, foreseen[model.key])
+        if _gets_other_columns(resolver, database, model, foreseen[model.key], fault)
     ]
     return f"the new columns of {', '.join(names)}, which it reads indirectly" if names else ""
 
 
 def _gets_other_columns(
-    resolver: Resolver, adapter: Adapter, model: Model, table: Foreseen
+    resolver: Resolver, adapter: Adapter, model: Model, table: Foreseen, fault: str | None
 ) -> bool:
+    """A column that is added or dropped explains only a fault that names the column."""
     if not table.columns:
         return False
     added = set(map(adapter.column_key, strategy_of(model).added_columns))
@@ -81,4 +90,7 @@ def _gets_other_columns(
         {key: adapter.family(c) for c in each if (key := adapter.column_key(c.name)) not in added}
         for each in (adapter.view_columns(resolver.written_to(model)), table.columns)
     )
-    return before != after
+    if fault is None or not before:
+        return before != after
+    is_retyped = any(before[key] != after[key] for key in before.keys() & after.keys())
+    return is_retyped or any(key.casefold() in fault.casefold() for key in before.keys() ^ after)

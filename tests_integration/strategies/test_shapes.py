@@ -225,8 +225,17 @@ def test_a_total_of_the_same_table_is_refused_however_it_is_joined(project):
 
 
 @pytest.mark.databases("duckdb")
-def test_a_watermark_that_takes_the_name_of_another_is_followed_past_columns(project):
-    sql = "SELECT id, placed AS d, COLUMNS('amt') FROM SCHEMA.up"
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "SELECT id, placed AS d, COLUMNS('amt') FROM SCHEMA.up",
+        "SELECT * FROM (SELECT id, COLUMNS('placed'), amt FROM SCHEMA.up) AS t(id, d, amt)",
+        "SELECT * RENAME (d AS e, placed AS d) FROM (SELECT COLUMNS(*) FROM SCHEMA.up)",
+        r"SELECT * EXCLUDE (d, placed), COLUMNS('place(d)') AS '\1' FROM SCHEMA.up",
+    ],
+    ids=["traced", "by_position", "renamed", "excluded"],
+)
+def test_a_watermark_that_takes_the_name_of_another_misses_no_row(project, sql):
     project.write(UP + incremental("q", BY_DAY, block(sql)), sources=SOURCES)
     project.write(f"-- #(dagster) refresh=incremental {BY_DAY}\n{sql}", "in_sql.sql", sources="")
     project.build()

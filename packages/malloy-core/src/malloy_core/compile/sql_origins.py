@@ -61,7 +61,8 @@ def _without_stars(tree: exp.Query, wanted: Sequence[exp.Column]) -> exp.Query:
         stars = [item for item in select.selects if item.is_star]
         star = stars[0].find(exp.Star) if len(stars) == 1 else None
         if star and not (star.args.get("replace") or star.args.get("rename")):
-            taken = {name.casefold() for name in select.named_selects}
+            excluded = (each.name for each in star.args.get("except_") or ())
+            taken = {name.casefold() for name in (*select.named_selects, *excluded)}
             table = stars[0].args.get("table")
             stars[0].pop()
             # A UNION matches columns by position, so take the order of its other side.

@@ -102,11 +102,11 @@ def _upstream_of(context: Context, strategy: Incremental) -> Upstream:
         return field.origins if field else ()
 
     def holding(of: CompiledQuery) -> list[tuple[str, Mark]]:
-        # Where SQL does not show which table has the column, any of those that it reads may.
+        # Where SQL does not show the column's origin, it may be any column of any table it reads.
         reads = [(o.column, _reading(of, [o])) for o in origins(of)]
         return [
             (column, mark)
-            for column, reader in reads or [(strategy.watermark or "", inputs.whole)]
+            for column, reader in reads or [("", inputs.whole)]
             for mark in _marks(context, reader, direct=True)
         ]
 

@@ -209,7 +209,8 @@ class DuckDBCatalog(DuckDBConnection):
         # schema alone could be taken for a catalog.
         if not self._is_in_default_database(target):
             return super().relation(target)
-        _, target = self.connection, dataclasses.replace(target, database=None)
+        _ = self.connection
+        target = dataclasses.replace(target, database=None) if target.database else target
         ambiguous = self.column_key(self.schema_of(target)) in self._catalogs
         return f"{self.quote(self._catalog)}." * ambiguous + super().relation(target)
 

@@ -205,11 +205,12 @@ class Compiler:
         if planning and (ad_hoc or confirm):
             planning = replace(planning, trusts_keys=planning.may_verify and bool(confirm))
         planning = planning and replace(planning, rollups=rollups)
-        key, describe = f"{method} {planning} {unit.url}", self._describer(program)
+        key, text = f"{method} {planning} {unit.url}", memoize(partial(self._text, program))
+        describe = self._describer(text)
         entry = cache.recall(key, _Entry, ad_hoc=self.ad_hoc)
         if entry and entry.untraced and self._traces(node):
             entry = None
-        if entry is None or not self._still_holds(entry, program, describe):
+        if entry is None or not self._still_holds(entry, text, describe):
             entry = self._translate(method, node, new_program, describe, planning)
             plans = self._confirmer.with_same_types(program, entry.query, entry.plans)
             entry = replace(entry, plans=plans)
@@ -282,19 +283,19 @@ class Compiler:
         self, method: str, node: Node, new_program: "partial[Program]"
     ) -> str | None:
         """Return the fingerprint with the columns of `Scan.before`, if the query compiles so."""
-        describe = self._describer(new_program(amends_files=False))
+        describe = self._describer(partial(self._text, new_program(amends_files=False)))
         with suppress(ModelError):
             query = self._translate(method, node, new_program, describe).query
             return query.unamended or query.fingerprint
         return None
 
-    def _still_holds(self, entry: _Entry, program: Program, describe: Describe) -> bool:
+    def _still_holds(self, entry: _Entry, text: Callable[[Need], str], describe: Describe) -> bool:
         self._placeholders.update(entry.placeholders)
         tables: dict[str, list[str]] = {}
         # After a failure each table is described alone, which tells the one that is at fault.
         with suppress(DatabaseError):
             for need, _ in entry.schemas:
-                if need.kind == "table" and not (path := self._text(program, need)).endswith(")"):
+                if need.kind == "table" and not (path := text(need)).endswith(")"):
                     tables.setdefault(need.connection, []).append(path)
             for connection, paths in tables.items():
                 self._catalog.describe_ahead(connection, paths)
@@ -308,10 +309,10 @@ class Compiler:
                 raise DatabaseError(f'"{node.title}" was compiled as stored, and no longer is.')
         return program.bind(need.text)
 
-    def _describer(self, program: Program) -> Describe:
+    def _describer(self, text_of: Callable[[Need], str]) -> Describe:
         @memoize
         def describe(need: Need) -> tuple[Column, ...]:
-            text = self._text(program, need)
+            text = text_of(need)
             if need.kind == "sql":
                 return self._catalog.describe_query(need.connection, text)
             if text.endswith(")"):

@@ -3,6 +3,7 @@
 A wrong skip is a wrong result, so whatever cannot be proved is None, and means a rebuild.
 """
 
+import glob
 from functools import cache
 from pathlib import Path
 
@@ -127,7 +128,10 @@ class DataVersions:
 def files_version(adapter: Adapter, pattern: str) -> object:
     """Return what is equal for the files of a glob only while they hold the same."""
     # DuckDB says which files it would read. Their paths count too, since they can be columns.
-    files = adapter.execute(f"SELECT file FROM glob({adapter.literal(pattern)}) ORDER BY 1")
+    if glob.has_magic(pattern) or not Path(pattern).is_file():
+        files = adapter.execute(f"SELECT file FROM glob({adapter.literal(pattern)}) ORDER BY 1")
+    else:
+        files = [(pattern,)]
     try:
         return [(file, content_hash(Path(file))) for (file,) in files] or None
     except OSError:  # The build meets the same fault, and reports it.

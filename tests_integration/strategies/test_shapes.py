@@ -232,8 +232,10 @@ def test_a_total_of_the_same_table_is_refused_however_it_is_joined(project):
         "SELECT * FROM (SELECT id, COLUMNS('placed'), amt FROM SCHEMA.up) AS t(id, d, amt)",
         "SELECT * RENAME (d AS e, placed AS d) FROM (SELECT COLUMNS(*) FROM SCHEMA.up)",
         r"SELECT * EXCLUDE (d, placed), COLUMNS('place(d)') AS '\1' FROM SCHEMA.up",
+        "SELECT id, d, COLUMNS('amt') FROM SCHEMA.up AS t(amt, c, e, gone, id, d)",
+        "SELECT id, d FROM SCHEMA.up WHERE FALSE UNION SELECT id, COLUMNS('placed') FROM SCHEMA.up",
     ],
-    ids=["traced", "by_position", "renamed", "excluded"],
+    ids=["traced", "by_position", "renamed", "excluded", "table_alias", "union"],
 )
 def test_a_watermark_that_takes_the_name_of_another_misses_no_row(project, sql):
     project.write(UP + incremental("q", BY_DAY, block(sql)), sources=SOURCES)

@@ -72,8 +72,21 @@ def test_columns_are_traced_through_joins_stages_renames_and_sql(compile_q):
             "SELECT placed, n FROM orders UNPIVOT (n FOR what IN (id, amount))",
             {"placed": {("orders", "placed")}, "n": {("orders", "id"), ("orders", "amount")}},
         ),
+        ("SELECT * FROM orders, range(2)", {"placed": {("orders", "placed")}}),
+        ("SELECT o.*, r.* FROM orders o, range(2) r", {"placed": {("orders", "placed")}}),
+        (
+            "SELECT placed, COLUMNS('amount') FROM orders JOIN users ON users.id = user_id",
+            {"placed": {("orders", "placed")}},
+        ),
+        (
+            "SELECT id, COLUMNS('name') FROM users UNION BY NAME FROM swapped",
+            {"id": {("users", "id"), ("swapped", "id")}},
+        ),
     ],
-    ids=["star_and_join", "union_of_star", "star_of_union", "unnamed", "bare", "columns", "pivot"],
+    ids=[
+        *("star_and_join", "union_of_star", "star_of_union", "unnamed", "bare", "columns", "pivot"),
+        *("function", "two_stars", "columns_and_join", "by_name"),
+    ],
 )
 def test_each_column_of_a_sql_block_is_traced(compile_q, db, sql, expected):
     db.execute("CREATE TABLE swapped AS SELECT name, id FROM users")

@@ -107,9 +107,14 @@ def origins_by_name(
         [found] = _tables(bindings, table)[:1] or [Use("rows", table, connection)]
         return found._replace(column=column)
 
+    rows = dict(_with_labels(bindings, sql)[1].values())
+
+    def columns_of(table: str) -> Sequence[str]:
+        return _columns(bindings, connection, rows.get(use_of(table, ""), table)) or ()
+
     # Stored tables keep their tokens as names, and all else reads as it was typed.
     text, dialect = bindings.as_typed(sql, keep_stored=True), bindings.workspace.dialect(connection)
-    traced = trace_columns(text, columns, dialect).items()
+    traced = trace_columns(text, columns, dialect, columns_of).items()
     return {name: origins_of(use_of(*each) for each in sorted(found)) for name, found in traced}
 
 
@@ -171,6 +176,14 @@ def _with_labels(bindings: Bindings, sql: str) -> tuple[str, dict[str, tuple[Use
     return substitute(sql, bindings.placeholders, name), tables
 
 
+def _columns(bindings: Bindings, connection: str, rows: str) -> list[str] | None:
+    rows += " AS kept" * rows.endswith(")")  # Postgres 15 wants a name for a subquery.
+    try:
+        return [each.name for each in bindings.describe(connection, f"SELECT * FROM {rows}")]
+    except DatabaseError:  # Such as a name that only the database can tell from a table's.
+        return None
+
+
 def _traced(program: Bindings, connection: str, sql: str) -> tuple["Relation", set[Use]]:
     """Return what `sql_uses` does of SQL with placeholders. What it cannot tell is unknown."""
     from malloy_core.compile.sql_uses import Relation, sql_uses
@@ -181,11 +194,8 @@ def _traced(program: Bindings, connection: str, sql: str) -> tuple["Relation", s
     def lookup(name: str) -> tuple[Use, Sequence[str]] | None:
         # A Malloy model that a SQL model inlines has no placeholders left.
         table, rows = labelled.get(name, (Use("rows", name, connection), name))
-        rows += " AS kept" * rows.endswith(")")  # Postgres 15 wants a name for a subquery.
-        try:
-            return table, [c.name for c in program.describe(connection, f"SELECT * FROM {rows}")]
-        except DatabaseError:  # Such as a name that only the database can tell from a table's.
-            return None
+        columns = _columns(program, connection, rows)
+        return None if columns is None else (table, columns)
 
     found = sql_uses(text, program.workspace.dialect(connection), lookup)
     seen = {table for table, _ in labelled.values()} if found else set()

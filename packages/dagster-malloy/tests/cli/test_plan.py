@@ -237,6 +237,15 @@ def test_a_fault_that_no_new_column_explains_is_found_behind_a_view(shop, on_sho
 
 
 @pytest.mark.usefixtures("their_view")
+def test_a_new_column_does_not_explain_a_fault_that_has_its_letters(shop, on_shop):
+    shop.write("""
+        query: a is duckdb.table('orders') -> { select: id, n is amount }
+        query: b is duckdb.table('their_view') -> { select: typo }
+    """)
+    assert on_shop("validate")[0] == 1
+
+
+@pytest.mark.usefixtures("their_view")
 def test_a_column_that_a_star_takes_from_a_users_view_is_unknown_further_down(shop, on_shop, plan):
     shop.write("""
         query: a is duckdb.table('orders') -> { select: id, amount }

@@ -4,6 +4,7 @@ They replace each of our tables with a stand-in. A user's view or function still
 table, and so shows its old columns until the build has run.
 """
 
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import chain
@@ -93,4 +94,5 @@ def _gets_other_columns(
     if fault is None or not before:
         return before != after
     is_retyped = any(before[key] != after[key] for key in before.keys() & after.keys())
-    return is_retyped or any(key.casefold() in fault.casefold() for key in before.keys() ^ after)
+    words = (rf"(?<!\w){re.escape(key)}(?!\w)" for key in before.keys() ^ after)
+    return is_retyped or any(re.search(word, fault, re.IGNORECASE) for word in words)

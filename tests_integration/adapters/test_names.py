@@ -72,11 +72,12 @@ def test_a_users_view_is_followed_along_the_search_path(database):
     database.sql(f"CREATE VIEW {table('dice')} AS SELECT random() AS n")
     database.sql(f"CREATE VIEW {table('near')} AS SELECT n FROM {table('dice')}")
     database.sql(f"CREATE SCHEMA {other}; CREATE VIEW {other}.far AS SELECT n FROM {table('dice')}")
+    database.sql(f"CREATE TABLE {other}.dice AS SELECT 1 AS n")
     adapter = database.adapter()
-    adapter.execute(f"SET search_path TO public, {database.schema}")
+    adapter.execute(f"SET search_path TO public, {database.schema}, {other}")
     try:
         for path in ("near", f"{other}.far"):
-            assert adapter.relation(database.target("dice")) in adapter.view_reads(path)
+            assert adapter.view_reads(path) == [adapter.relation(database.target("dice"))]
             assert adapter.may_vary([path], [])
     finally:
         database.sql(f"DROP SCHEMA {other} CASCADE")

@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Collection
-from itertools import chain
+from collections.abc import Collection, Iterable
+from itertools import chain, islice
 
 from dagster_malloy_warehouses.adapter.writer import require_nothing_lost
 from dagster_malloy_warehouses.libpq.catalog import Grant
@@ -34,7 +34,7 @@ class RedshiftCatalog(RedshiftConnection):
 
     def _view_definitions(self, paths: Collection[str]) -> dict[str, str]:
         # Not pg_depend, which has nothing on a late-binding view.
-        homes = self._view_homes("") if paths else []
+        homes = self._homes() if paths else []
         meant = {p: [*filter(None, (self._target_in(p, home) for home in homes))] for p in paths}
         views = dict.fromkeys(chain(*meant.values()))
         named = " OR ".join(self._is_target(view, "schemaname", "viewname") for view in views)
@@ -49,8 +49,18 @@ class RedshiftCatalog(RedshiftConnection):
             if (sql := found.get((target.schema, target.name)))
         }
 
-    def _view_homes(self, path: str) -> list[Target]:
-        # pg_views leaves out a table's schema only if the session's search path finds the table.
+    def _view_sources(self, paths: Collection[str]) -> Iterable[str]:
+        for sql in self._view_definitions(paths).values():
+            from dagster_malloy_warehouses.views import tables_read
+
+            # pg_views leaves out a table's schema only if the session's search path finds it first.
+            homes = self._homes()
+            for name in tables_read(sql, self.kind):
+                meant = [*dict.fromkeys(filter(None, (self._target_in(name, h) for h in homes)))]
+                found = filter(self.inspect, meant) if len(meant) > 1 else meant
+                yield from map(self.relation, islice(found, 1))
+
+    def _homes(self) -> list[Target]:
         database = self.default_database()
         return [Target("", schema, database) for schema in self.search_path() or [""]]
 

@@ -90,3 +90,13 @@ def test_only_a_users_view_that_reads_the_clock_is_volatile(database):
     database.sql(f"CREATE VIEW {table('dated')} AS SELECT n, CURRENT_DATE AS d FROM {table('t')}")
     assert not adapter.has_volatile_view([table("t"), table("steady")])
     assert adapter.has_volatile_view([table("t"), table("dated")])
+
+
+def test_a_views_column_is_followed_to_its_table(database):
+    adapter, table, n = database.adapter(), database.table, database.quote("n")
+    publish(adapter, build_of(database, "n", (1,)))
+    database.sql(f"CREATE VIEW {table('v')} AS SELECT * FROM {table('t')}")
+    database.sql(f"CREATE VIEW {table('w')} AS SELECT {n} AS m FROM {table('v')}")
+    [renamed] = adapter.describe_table(table("w"))
+    [(path, column)] = adapter.column_origins(table("w"), renamed.name)
+    assert (adapter.names_target(path, database.target("t")), column.lower()) == (True, "n")

@@ -263,6 +263,26 @@ def test_a_recomputation_drops_no_row_that_was_purged(project):
     assert (project.rows("q"), project.rows("by_name")) == (totals, rows)
 
 
+def test_a_watermark_is_followed_through_views_that_are_read_by_name(project):
+    project.write(UP, sources=SOURCES)
+    project.build()
+    project.sql("CREATE VIEW SCHEMA.every AS SELECT * FROM SCHEMA.up")
+    project.sql("CREATE VIEW SCHEMA.same AS SELECT d, id FROM SCHEMA.every")
+    project.sql("CREATE VIEW SCHEMA.renamed AS SELECT placed AS d, id FROM SCHEMA.every")
+    views = ("same", "renamed")
+    readers = (
+        incremental(f"of_{v}", BY_DAY, f"db.table('SCHEMA.{v}') -> {{ select: * }}") for v in views
+    )
+    project.write(UP + "".join(readers), sources=SOURCES)
+    project.build()
+    project.sql("INSERT INTO SCHEMA.sales VALUES (5, 'a', 5, FALSE, 12, 1, '5')")
+    [recomputed] = (
+        each for each in project.build().log.splitlines() if "another watermark" in each
+    )
+    assert "of_renamed" in recomputed
+    assert [project.rows(f"of_{view}") for view in views] == list(map(project.rows, views))
+
+
 @pytest.mark.databases("duckdb")
 def test_a_recomputation_drops_no_row_that_a_filter_on_the_clock_leaves_out(project):
     query = PLACED.replace("{ ", "{ where: amt > year(now) - year(now); ")

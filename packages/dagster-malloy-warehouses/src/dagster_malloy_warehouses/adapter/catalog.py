@@ -215,6 +215,31 @@ class Catalog(Connection, Syntax):
             found += waiting
         return found
 
+    def column_origins(self, path: str, column: str) -> set[tuple[str, str]]:
+        """Follow a column through views, to the tables and columns that their SQL shows."""
+        if not (sql := self._view_definitions([path]).get(path)):
+            return {(path, column)}
+        from dagster_malloy_warehouses.views import select_of
+        from malloy_core.compile.sql_origins import trace_columns
+
+        beneath = {each: self.name_parts(each) for each in self.view_reads(path)}
+
+        def meant(name: str) -> list[str]:
+            own = [*map(self.column_key, self.name_parts(name))]
+            ends = ((each, parts[-len(own) :]) for each, parts in beneath.items())
+            return [each for each, end in ends if [*map(self.column_key, end)] == own[-len(end) :]]
+
+        def columns_of(name: str) -> list[str]:
+            try:
+                return [c.name for table in meant(name)[:1] for c in self.describe_table(table)]
+            except DatabaseError:  # A role may read a view, and not what is beneath it.
+                self.pause(0)
+                return []
+
+        traced = trace_columns(select_of(sql, self.kind), [column], self.dialect, columns_of)
+        found = ((table, own) for name, own in traced.get(column, ()) for table in meant(name))
+        return {origin for each in found for origin in self.column_origins(*each)}
+
     def may_vary(self, paths: Collection[str], functions: Collection[str]) -> bool:
         """Tell whether one of these views or functions could give other rows on a second read."""
         views = self._view_definitions(paths)

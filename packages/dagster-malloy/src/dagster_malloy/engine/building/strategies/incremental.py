@@ -123,7 +123,8 @@ def _upstream_of(context: Context, strategy: Incremental) -> Upstream:
     lags = _lags_of(context, _reading(inputs.whole, origins(inputs.whole)))
     tables = incremental(query)
     unbounded = any(
-        not goes_by(column, mark) or (mark.lags and mark.lags.unbounded) for column, mark in tables
+        not goes_by(column, mark) or (mark.lags and mark.lags.unbounded)
+        for column, mark in (*tables, *_behind_views(context, query, origins(query)))
     )
     if unbounded and strategy.lookback is not None:  # Those lags are distances in another column.
         lags, unbounded = Lags(), False
@@ -139,6 +140,23 @@ def _upstream_of(context: Context, strategy: Incremental) -> Upstream:
         kept_since=max(times, default=None),
         rows=tuple(_row_counts(context, _reading(query, origins(query)))),
     )
+
+
+def _behind_views(
+    context: Context, query: CompiledQuery, origins: Sequence[Origin]
+) -> Iterator[tuple[str, Mark]]:
+    """Yield the columns of incremental tables behind those of views that are read by name."""
+
+    def incremental(origin: Origin, direct: bool) -> list[Mark]:
+        marks = _marks(context, _reading(query, [origin]), direct)
+        return [mark for mark in marks if mark.strategy == Incremental.name]
+
+    for own in origins:
+        if not own.definition and incremental(own, direct=False) != incremental(own, direct=True):
+            adapter = context.runner.connections.adapter(own.connection)
+            for table, column in adapter.column_origins(own.table, own.column):
+                origin = Origin(table, column, own.connection)
+                yield from ((column, mark) for mark in incremental(origin, direct=True))
 
 
 def _row_counts(context: Context, query: CompiledQuery) -> Iterator[tuple[Target, int | None]]:

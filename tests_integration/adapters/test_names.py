@@ -100,3 +100,46 @@ def test_a_views_column_is_followed_to_its_table(database):
     [renamed] = adapter.describe_table(table("w"))
     [(path, column)] = adapter.column_origins(table("w"), renamed.name)
     assert (adapter.names_target(path, database.target("t")), column.lower()) == (True, "n")
+
+
+@pytest.mark.databases("duckdb", "postgres")
+def test_a_view_may_name_its_columns_in_a_list(database):
+    table = database.table
+    database.sql(f"CREATE TABLE {table('t')} (a int, b int)")
+    database.sql(f"CREATE VIEW {table('v')} (b, a) AS SELECT a, b FROM {table('t')}")
+    assert {column for _, column in database.adapter().column_origins(table("v"), "b")} == {"a"}
+
+
+@pytest.mark.databases("duckdb")
+def test_a_bare_name_in_a_view_means_one_table(database):
+    adapter, table, name = database.adapter(), database.table, database.schema
+    database.sql(f"CREATE TABLE {table(name)} (a int)")
+    database.sql(f"CREATE VIEW {name} AS SELECT a AS b FROM {table(name)}")
+    database.sql(f"CREATE VIEW {name}_v AS SELECT b FROM {name}")
+    assert {column for _, column in adapter.column_origins(f"{name}_v", "b")} == {"a"}
+
+
+@pytest.mark.databases("duckdb")
+def test_a_view_that_is_reached_in_many_ways_is_followed_once(database):
+    table = database.table
+    database.sql(f"CREATE TABLE {table('v0')} (a int, b int)")
+    for n in range(30):
+        select = f"SELECT greatest(a, b) AS a, least(a, b) AS b FROM {table(f'v{n}')}"
+        database.sql(f"CREATE VIEW {table(f'v{n + 1}')} AS {select}")
+    origins = database.adapter().column_origins(table("v30"), "a")
+    assert {column for _, column in origins} == {"a", "b"}
+
+
+@pytest.mark.databases("postgres")
+def test_a_role_that_may_read_only_a_view_follows_it_no_further(database):
+    view, table, role = f"{database.schema}_open.v", database.table("t"), database.role()
+    database.sql(
+        f"CREATE TABLE {table} (a int); CREATE SCHEMA {database.schema}_open;"
+        f"CREATE VIEW {view} AS SELECT a FROM {table}; GRANT SELECT ON {view} TO {role};"
+        f"GRANT USAGE ON SCHEMA {database.schema}_open TO {role};"
+        f"REVOKE USAGE ON SCHEMA {database.schema} FROM {role}, PUBLIC"
+    )
+    adapter = database.adapter()
+    adapter.execute(f"SET ROLE {role}")
+    assert adapter.column_origins(view, "a") == set()
+    database.sql(f"DROP SCHEMA {database.schema}_open CASCADE")

@@ -20,9 +20,14 @@ def qualified(sql: str, dialect: str, prefix: str, parts: int) -> str:
 def select_of(statement: str, dialect: str) -> str:
     """Return the SELECT of a CREATE VIEW, or the whole statement if it cannot be parsed."""
     try:
-        select = sqlglot.parse_one(statement, dialect).find(exp.Query)
+        tree = sqlglot.parse_one(statement, dialect)
     except sqlglot.errors.SqlglotError:
         return statement
+    select = tree.find(exp.Query)
+    if select and isinstance(listed := tree.this, exp.Schema):  # CREATE VIEW v (a, b)
+        names = [each.find(exp.Identifier) for each in listed.expressions]
+        alias = exp.TableAlias(this=exp.to_identifier("listed"), columns=names)
+        select = exp.select("*").from_(exp.Subquery(this=select, alias=alias))
     return select.sql(dialect) if select else statement
 
 

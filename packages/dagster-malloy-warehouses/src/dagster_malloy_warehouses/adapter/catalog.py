@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Collection, Iterable
-from itertools import product, takewhile
+from itertools import takewhile
 from typing import ClassVar
 
 from dagster_malloy_warehouses.adapter.connection import Connection
@@ -217,28 +217,31 @@ class Catalog(Connection, Syntax):
 
     def column_origins(self, path: str, column: str) -> set[tuple[str, str]]:
         """Follow a column through views, to the tables and columns that their SQL shows."""
-        if not (sql := self._view_definitions([path]).get(path)):
-            return {(path, column)}
+        seen, waiting, found = set[tuple[str, str]](), {(path, column)}, set()
+        while waiting := waiting - seen:  # Many ways through views may lead to one column.
+            seen.add(origin := waiting.pop())
+            if sql := self._view_definitions([origin[0]]).get(origin[0]):
+                waiting |= self._column_sources(*origin, sql)
+            else:
+                found.add(origin)
+        return found
+
+    def _column_sources(self, path: str, column: str, sql: str) -> set[tuple[str, str]]:
+        """Return the tables and columns that a view's SQL reads directly for one column."""
         from dagster_malloy_warehouses.views import select_of
         from malloy_core.compile.sql_origins import trace_columns
 
-        beneath = {each: self.name_parts(each) for each in self.view_reads(path)}
-
-        def meant(name: str) -> list[str]:
-            own = [*map(self.column_key, self.name_parts(name))]
-            ends = ((each, parts[-len(own) :]) for each, parts in beneath.items())
-            return [each for each, end in ends if [*map(self.column_key, end)] == own[-len(end) :]]
-
         def columns_of(name: str) -> list[str]:
+            tables = self._tables_meant(path, name)[:1]
             try:
-                return [c.name for table in meant(name)[:1] for c in self.describe_table(table)]
+                return [each.name for table in tables for each in self.describe_table(table)]
             except DatabaseError:  # A role may read a view, and not what is beneath it.
                 self.pause(0)
                 return []
 
         traced = trace_columns(select_of(sql, self.kind), [column], self.dialect, columns_of)
-        found = ((table, own) for name, own in traced.get(column, ()) for table in meant(name))
-        return {origin for each in found for origin in self.column_origins(*each)}
+        found = traced.get(column, ())
+        return {(table, own) for name, own in found for table in self._tables_meant(path, name)}
 
     def may_vary(self, paths: Collection[str], functions: Collection[str]) -> bool:
         """Tell whether one of these views or functions could give other rows on a second read."""
@@ -264,9 +267,13 @@ class Catalog(Connection, Syntax):
         for path, sql in self._view_definitions(paths).items():
             from dagster_malloy_warehouses.views import tables_read
 
-            for name, home in product(tables_read(sql, self.kind), self._view_homes(path)):
-                if table := self._target_in(name, home):
-                    yield self.relation(table)
+            for name in tables_read(sql, self.kind):
+                yield from self._tables_meant(path, name)
+
+    def _tables_meant(self, path: str, name: str) -> list[str]:
+        """Return the tables that a name may mean in the SQL of the view at `path`."""
+        tables = (self._target_in(name, home) for home in self._view_homes(path))
+        return [self.relation(table) for table in tables if table]
 
     def _view_definitions(self, paths: Collection[str]) -> dict[str, str]:
         """Return the SELECT or CREATE VIEW of each view among these, if we may see it."""

@@ -153,6 +153,9 @@ class DuckDBCatalog(DuckDBConnection):
             if "query_table" in sql or unknown_functions(sql, "duckdb"):
                 yield from self._scanned(f"FROM {self.relation(view)}")
 
+    def _tables_meant(self, path: str, name: str) -> list[str]:
+        return [self._as_read_by(view, name) for _, view, _ in self._views([path])]
+
     def _as_read_by(self, view: Target, path: str) -> str:
         """Return what a name means to a view, which looks in its own schema and database first."""
         table = self._target_in(path, view)

@@ -144,6 +144,15 @@ class PostgresCatalog(PostgresConnection):
         )
         return dict(self.execute(select)) if named else {}
 
+    def _tables_meant(self, path: str, name: str) -> list[str]:
+        # pg_get_viewdef spells each name for the session's search path. A role may read a view
+        # and not use a schema beneath it, for which `to_regclass` fails.
+        among = self._among("nspname", self.name_parts(name)[-2:-1])
+        closed = f"{among} AND NOT has_schema_privilege(oid, 'USAGE')"
+        return (
+            [] if self.execute(f"SELECT 1 FROM pg_catalog.pg_namespace WHERE {closed}") else [name]
+        )
+
     def _is_local(self, path: str) -> bool:
         """Tell whether SQL is a name in this database. `to_regclass` fails for anything else."""
         parts = self.name_parts(path)

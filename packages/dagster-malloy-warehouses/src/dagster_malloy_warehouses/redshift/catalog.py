@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from itertools import chain, islice
 
 from dagster_malloy_warehouses.adapter.writer import require_nothing_lost
@@ -49,16 +49,11 @@ class RedshiftCatalog(RedshiftConnection):
             if (sql := found.get((target.schema, target.name)))
         }
 
-    def _view_sources(self, paths: Collection[str]) -> Iterable[str]:
-        for sql in self._view_definitions(paths).values():
-            from dagster_malloy_warehouses.views import tables_read
-
-            # pg_views leaves out a table's schema only if the session's search path finds it first.
-            homes = self._homes()
-            for name in tables_read(sql, self.kind):
-                meant = [*dict.fromkeys(filter(None, (self._target_in(name, h) for h in homes)))]
-                found = filter(self.inspect, meant) if len(meant) > 1 else meant
-                yield from map(self.relation, islice(found, 1))
+    def _tables_meant(self, path: str, name: str) -> list[str]:
+        # pg_views leaves out a table's schema only if the session's search path finds it first.
+        meant = [*dict.fromkeys(filter(None, (self._target_in(name, h) for h in self._homes())))]
+        found = filter(self.inspect, meant) if len(meant) > 1 else meant
+        return [*map(self.relation, islice(found, 1))]
 
     def _homes(self) -> list[Target]:
         database = self.default_database()

@@ -210,6 +210,8 @@ async def load_job(project, job_id, config, ctx):
     assert load["destinationTable"]["datasetId"] == "_SESSION"
     table = quoted_table_ref(project, SESSIONS, f"s{load['connectionProperties'][0]['value']}")
     rows = pyarrow.parquet.read_table(load["sourceUris"][0].removeprefix("file://"))
+    # All requests share this connection, and `register` fails if one has left a result unread.
+    ctx.engine.connection.execute("SELECT 1").fetchall()
     ctx.engine.connection.register("loaded", rows)
     ctx.engine.execute(f"INSERT INTO {table} BY NAME FROM loaded")
     job = await jobs.execute_query_job(project, job_id, "SELECT 1", None, ctx)

@@ -139,7 +139,7 @@ def test_a_role_that_may_read_only_a_view_follows_it_no_further(database):
         f"GRANT USAGE ON SCHEMA {database.schema}_open TO {role};"
         f"REVOKE USAGE ON SCHEMA {database.schema} FROM {role}, PUBLIC"
     )
+    database.resource = database.resource_with(user=role, password=PASSWORD)
     adapter = database.adapter()
-    adapter.execute(f"SET ROLE {role}")
     assert adapter.column_origins(view, "a") == set()
     database.sql(f"DROP SCHEMA {database.schema}_open CASCADE")

@@ -109,14 +109,8 @@ class Connections(Catalog):
 
     def describe_ahead(self, connection: str, paths: Iterable[str]) -> None:
         known = self._schemas.known
-        if (
-            len(
-                unknown := [
-                    p for p in dict.fromkeys(paths) if ("table", connection, p) not in known
-                ]
-            )
-            > 1
-        ):
+        unknown = [p for p in dict.fromkeys(paths) if ("table", connection, p) not in known]
+        if len(unknown) > 1:
             for path, columns in self.adapter(connection).describe_together(unknown).items():
                 known.setdefault(("table", connection, path), columns)
 

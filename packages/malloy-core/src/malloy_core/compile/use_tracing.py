@@ -99,7 +99,7 @@ def origins_by_name(
 ) -> dict[str, tuple[Origin, ...]]:
     """Return the origins that the written names show, for the columns whose uses are unknown.
 
-    An incremental table that lacks those of its watermark can miss rows.
+    Without those of its watermark, the reader of an incremental table recomputes all its rows.
     """
     from malloy_core.compile.sql_origins import trace_columns
 
